@@ -1,0 +1,1 @@
+"""Host-side preparation of prompts with images and video."""

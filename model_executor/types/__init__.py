@@ -1,0 +1,1 @@
+"""Plain data shared by every tier: errors, settings, prompts, requests and batches."""

@@ -1,0 +1,31 @@
+"""Everything a user can get wrong raises one of these, naming the cause and, where there is one, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ModelExecutorError(Exception):
+    """Base of all errors that the user can mend."""
+
+
+class ConfigError(ModelExecutorError):
+    """A setting is unknown, malformed, or cannot work on this machine."""
+
+
+class CheckpointError(ModelExecutorError):
+    """A model's files are missing or damaged, or ask for something that is not implemented."""
+
+
+class RequestError(ModelExecutorError):
+    """A prompt or its parameters cannot be served. The runner stays usable."""
+
+
+class CacheFullError(RequestError):
+    """The KV cache has no room for a session's step. The session is as it was."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name": the nearest known one, or else all of them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,48 @@
+"""What the runner hands back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+Logprobs = dict[int, float]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One finished generation."""
+
+    text: str | None  # None where the model has no tokenizer
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None
+    hidden_states: Tensor | None = None
+    cached_tokens: int = 0
+    error: str | None = None  # the cause, when finish_reason is "error"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What a stream has added since its last piece. Only the last one has a `finish_reason`."""
+
+    text: str | None
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class DummyRun:
+    """One row of the warm-up report."""
+
+    kind: str  # "forward", "sampler", "pooler:<task>", "vision" or "graphs"
+    size: int  # tokens for "forward" and "vision", graphs for "graphs", otherwise requests
+    seconds: float
+    peak_memory: int  # bytes: allocated on a GPU, resident on a CPU
