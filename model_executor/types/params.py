@@ -1,0 +1,202 @@
+"""The options of one request: as the user gives them, and with every default filled in."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from model_executor.types.errors import CheckpointError, RequestError
+from model_executor.types.values import (
+    BadValue,
+    Check,
+    as_float,
+    boolean,
+    brief,
+    check_fields,
+    is_whole,
+    number,
+    one_of,
+    whole,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]  # the new ids so far, logits [vocab] -> logits
+
+POOLING_TASKS = ("embed", "token_embed", "classify", "score")
+POOLING_METHODS = ("last", "mean", "cls")
+_MAX_BIAS = 1e30  # logits are float32, and a bias that made one infinite would make the softmax NaN
+
+
+def _option(check: Check) -> Any:
+    return field(default=None, metadata={"check": check})
+
+
+def _items(value: Any, wanted: str) -> tuple[Any, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise BadValue(wanted)
+    try:
+        return tuple(value.tolist() if hasattr(value, "tolist") else value)
+    except TypeError:  # an array of no dimensions
+        raise BadValue(wanted) from None
+
+
+def _top_k(value: Any) -> int:
+    if not is_whole(value) or value < -1:
+        raise BadValue("a whole number, 1 or more; or 0 or -1 for no limit.")
+    return max(int(value), 0)
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    wanted = "a string or a list of strings, none of them empty."
+    strings = (value,) if isinstance(value, str) else _items(value, wanted)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise BadValue(wanted)
+    return strings
+
+
+def _token_ids(value: Any) -> tuple[int, ...]:
+    wanted = "a list of token ids, each a whole number, 0 or more."
+    ids = (value,) if is_whole(value) else _items(value, wanted)
+    if not all(is_whole(token) and token >= 0 for token in ids):
+        raise BadValue(wanted)
+    return tuple(map(int, ids))
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise BadValue("a mapping from token ids to numbers.")
+    biases: dict[int, float] = {}
+    for key, given in value.items():
+        # JSON has only string keys.
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        bias = as_float(given)
+        if not is_whole(token) or token < 0 or token in biases:
+            raise BadValue(f"keyed by distinct token ids, 0 or more; {brief(key)} is not one.")
+        if not (abs(bias) <= _MAX_BIAS or bias == -math.inf):
+            raise BadValue(f"numbers within ±{_MAX_BIAS:g}, or -inf to ban a token; token {token} has {brief(given)}.")
+        biases[int(token)] = bias
+    return biases
+
+
+def _json_schema(value: Any) -> dict[str, Any]:
+    try:
+        # The round trip also copies the schema, so that the caller's later edits cannot reach a request.
+        schema = json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadValue(f"a JSON object, as a dict or a string ({error}).") from None
+    if not isinstance(schema, dict):
+        raise BadValue("a JSON object, as a dict or a string.")
+    return schema
+
+
+def _processor(value: Any) -> LogitsProcessor:
+    if not callable(value):
+        raise BadValue("a callable that takes the new ids so far and the logits, and returns logits.")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. None means "not given": the runner's `sampling` decides, then the checkpoint."""
+
+    temperature: float | None = _option(number(0))  # 0 is greedy
+    top_k: int | None = _option(_top_k)
+    top_p: float | None = _option(number(0, 1, above=True))
+    min_p: float | None = _option(number(0, 1))
+    repetition_penalty: float | None = _option(number(0, above=True))
+    frequency_penalty: float | None = _option(number(-2, 2))
+    presence_penalty: float | None = _option(number(-2, 2))
+    min_new_tokens: int | None = _option(whole(0))
+    max_new_tokens: int | None = _option(whole(1))
+    stop: str | Sequence[str] | None = _option(_stop)
+    stop_token_ids: Sequence[int] | None = _option(_token_ids)
+    ignore_eos: bool | None = _option(boolean)
+    seed: int | None = _option(whole())
+    logit_bias: Mapping[int, float] | None = _option(_logit_bias)
+    logprobs: int | None = _option(whole(0))
+    prompt_logprobs: int | None = _option(whole(0))
+    return_hidden_states: bool | None = _option(boolean)
+    json_schema: dict[str, Any] | str | None = _option(_json_schema)
+    logits_processor: LogitsProcessor | None = _option(_processor)
+
+    def __post_init__(self) -> None:
+        check_fields(self, RequestError)
+        _check_lengths(self.min_new_tokens, self.max_new_tokens)
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are not None."""
+        return {spec.name: value for spec in fields(self) if (value := getattr(self, spec.name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """`SamplingParams` after `resolve_sampling`: the one home of the defaults."""
+
+    temperature: float = 1.0
+    top_k: int = 0  # no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_new_tokens: int = 0
+    max_new_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    return_hidden_states: bool = False
+    json_schema: dict[str, Any] | None = None
+    logits_processor: LogitsProcessor | None = None
+
+
+def _check_lengths(least: int | None, most: int | None) -> None:
+    if least is not None and most is not None and least > most:
+        raise RequestError(f"min_new_tokens is {least}, but must be at most max_new_tokens, which is {most}.")
+
+
+def resolve_sampling(*layers: SamplingParams) -> Sampling:
+    """Take each field from the first layer that gives it."""
+    values: dict[str, Any] = {}
+    for layer in reversed(layers):
+        values.update(layer.given())
+    _check_lengths(values.get("min_new_tokens"), values.get("max_new_tokens"))
+    return Sampling(**values)
+
+
+def generation_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
+    """What a checkpoint's generation_config.json says about sampling."""
+    same_names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens", "max_new_tokens")
+    values = {name: generation_config.get(name) for name in same_names}
+    if generation_config.get("do_sample") is False:
+        values["temperature"] = 0.0
+    suppressed = generation_config.get("suppress_tokens")
+    try:
+        banned = dict.fromkeys(_token_ids(suppressed), -math.inf) if suppressed is not None else None
+        return SamplingParams(**values, stop=generation_config.get("stop_strings"), logit_bias=banned)
+    except BadValue as wanted:
+        problem = f"suppress_tokens is {brief(suppressed)}, but must be {wanted}"
+    except RequestError as error:
+        problem = str(error)
+    raise CheckpointError(f"generation_config.json: {problem}")
+
+
+@dataclass(frozen=True)
+class PoolingParams:
+    """How to pool. None means "not given": the checkpoint's sentence-transformers files decide."""
+
+    task: str | None = _option(one_of(*POOLING_TASKS))
+    pooling: str | None = _option(one_of(*POOLING_METHODS))
+    normalize: bool | None = _option(boolean)
+    dimensions: int | None = _option(whole(1))
+
+    def __post_init__(self) -> None:
+        check_fields(self, RequestError)

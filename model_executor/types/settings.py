@@ -1,0 +1,260 @@
+"""A runner's settings. The fields of `Settings` are the YAML's keys, `Runner`'s keywords and the command's flags."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from model_executor.types.errors import ConfigError, RequestError, suggest
+from model_executor.types.params import SamplingParams
+from model_executor.types.settings_file import parse_yaml, read_settings_file
+from model_executor.types.values import BadValue, Check, boolean, brief, check_fields, number, one_of, whole
+
+_DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_QUANTIZED_PARTS = ("text_experts", "image_experts", "linear", "kv_cache")
+_SAMPLING_KEYS = tuple(spec.name for spec in fields(SamplingParams))
+_NESTED: dict[str, Collection[str] | None] = {
+    "quantization": _QUANTIZED_PARTS,
+    "sampling": _SAMPLING_KEYS,
+    "layers": None,  # the registry knows these names, once the plugins have loaded
+}
+
+
+def _from_text(value: Any) -> Any:
+    """The truth value or number that a string spells, as flags and quoted YAML do. Anything else is unchanged."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    with suppress(ValueError):
+        return int(text[:-1]) * 1024 if text.endswith("k") else int(text)
+    with suppress(ValueError):
+        return float(text.replace(".inf", "inf"))
+    return _TRUTH.get(text, value)
+
+
+def _count(value: Any) -> int:
+    return whole(1)(_from_text(value))
+
+
+def _count_or_auto(value: Any) -> int | None:
+    try:
+        return None if str(value).strip().lower() == "auto" else _count(value)
+    except BadValue as wanted:
+        raise BadValue(f"auto or {wanted}") from None
+
+
+def _share(value: Any) -> float:
+    return number(0, 1, above=True)(_from_text(value))
+
+
+def _switch(value: Any) -> bool:
+    value = _from_text(value)
+    return bool(value) if type(value) is int and value in (0, 1) else boolean(value)
+
+
+def _model(value: Any) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise BadValue("a model folder or a hub id.")
+    return os.path.expanduser(name)
+
+
+def _device(value: Any) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu(:0)?|cuda(:(0|[1-9][0-9]?))?", name):
+        raise BadValue("auto, cpu, cuda or cuda:N.")
+    return "cpu" if name == "cpu:0" else name
+
+
+def _dtype(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return one_of("auto", "bfloat16", "float16", "float32")(_DTYPE_SPELLINGS.get(name, name))
+
+
+def _tensor_parallel(value: Any) -> int:
+    if _count(value) != 1:
+        raise BadValue("1: tensor parallelism is not implemented.")
+    return 1
+
+
+def _expert_parallel(value: Any) -> bool:
+    if _switch(value):
+        raise BadValue("false: expert parallelism is not implemented.")
+    return False
+
+
+def _quantization(value: Any) -> dict[str, str]:
+    if any(str(scheme).strip().lower() != "none" for scheme in _section("quantization", value).values()):
+        raise BadValue("none: quantization is not implemented.")
+    return {}
+
+
+def _plugins(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = parse_yaml(value if value.lstrip().startswith("[") else f"[{value}]")
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) and name for name in value):
+        raise BadValue("a list of module names.")
+    return tuple(value)
+
+
+def _layers(value: Any) -> dict[str, str]:
+    swaps = _section("layers", value)
+    if not all(isinstance(name, str) and name for name in swaps.values()):
+        raise BadValue("a mapping from a layer's name to the registered name of its replacement.")
+    return swaps
+
+
+def _sampling(value: Any) -> SamplingParams:
+    options = _section("sampling", value)
+    for name, option in options.items():
+        if name == "logit_bias" and isinstance(option, Mapping):
+            options[name] = {token: _from_text(bias) for token, bias in option.items()}
+        elif name == "stop_token_ids" and isinstance(option, list):
+            options[name] = [_from_text(token) for token in option]
+        elif name not in ("stop", "json_schema"):
+            options[name] = _from_text(option)
+    try:
+        return SamplingParams(**options)
+    except RequestError as error:
+        raise ConfigError(f"sampling: {error}") from None
+
+
+def _about(check: Check, text: str) -> dict[str, Any]:
+    return {"check": check, "help": text}
+
+
+def _setting(default: Any, check: Check, text: str) -> Any:
+    return field(default=default, metadata=_about(check, text))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The one home of each setting's default, check and help text. None stands for `auto`."""
+
+    model: str = field(metadata=_about(_model, "A model folder or a hub id."))
+    runner: str = _setting(
+        "auto", one_of("auto", "generate", "pooling"), "generate, pooling, or auto: whatever the checkpoint can do."
+    )
+    device: str = _setting("auto", _device, "cpu, cuda, cuda:N, or auto: a GPU where there is one.")
+    dtype: str = _setting("auto", _dtype, "bfloat16, float16, float32, or auto: the checkpoint's.")
+    weights: str = _setting(
+        "checkpoint", one_of("checkpoint", "random"), "checkpoint, or random to time a model without its weights."
+    )
+    max_model_len: int | None = _setting(
+        None, _count_or_auto, "The most tokens in a request, prompt and output together; auto is the checkpoint's."
+    )
+    max_num_seqs: int = _setting(256, _count, "The most requests that run at once.")
+    max_num_batched_tokens: int = _setting(8192, _count, "The most tokens in a step; longer prompts go in chunks.")
+    kv_cache_tokens: int | None = _setting(
+        None, _count_or_auto, "The KV cache's size in tokens; auto takes what the limits can use and memory allows."
+    )
+    gpu_memory_utilization: float = _setting(0.92, _share, "The share of the GPU's memory that the runner may fill.")
+    max_pixels: int | None = _setting(
+        None, _count_or_auto, "A larger image is scaled down to this many pixels; auto is the checkpoint's."
+    )
+    prefix_caching: bool = _setting(True, _switch, "Reuse the KV cache of prompts that start alike.")
+    warmup: bool = _setting(True, _switch, "Make the dummy runs at start, so that no request pays for them.")
+    tensor_parallel: int = _setting(1, _tensor_parallel, "GPUs to split the model over; only 1 is implemented.")
+    expert_parallel: bool = _setting(False, _expert_parallel, "Spread experts over GPUs; only false is implemented.")
+    quantization: Mapping[str, str] = field(
+        default_factory=dict, metadata=_about(_quantization, "A scheme for each part; only none is implemented.")
+    )
+    plugins: tuple[str, ...] = _setting((), _plugins, "Modules to import, which register models and layers.")
+    layers: Mapping[str, str] = field(
+        default_factory=dict, metadata=_about(_layers, "Registered layers to swap, as {rms_norm: my_norm}.")
+    )
+    sampling: SamplingParams = field(
+        default_factory=SamplingParams, metadata=_about(_sampling, "Defaults for requests, as {temperature: 0.8}.")
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self, ConfigError)
+
+
+def load_settings(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Settings:
+    """Settings from a YAML file, a model folder or a hub id, with `overrides` on top.
+
+    An override is a Python value or a flag's string; None means "not given". Nested mappings merge key by key,
+    and `sampling.top_k` names one nested key.
+    """
+    values = _read_source(source) if source is not None else {}
+    for key, value in _normalized(overrides).items():
+        values[key] = {**values.get(key, {}), **value} if key in _NESTED else value
+    if "model" not in values:
+        raise ConfigError("No model is given. Set `model` to a model folder or a hub id.")
+    return Settings(**values)
+
+
+def _read_source(source: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        name = _model(source)
+    except BadValue:
+        raise ConfigError(f"{brief(source)} is not a YAML file, a model folder or a hub id.") from None
+    if os.path.isdir(name) or not (os.path.exists(name) or name.lower().endswith((".yaml", ".yml"))):
+        return {"model": name}
+    path = Path(name)
+    given = read_settings_file(path)
+    try:
+        values = _normalized(given)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if isinstance(model := values.get("model"), str) and model.strip():
+        beside = path.absolute().parent / os.path.expanduser(model)
+        if os.path.isdir(beside) or (model.startswith(".") and not os.path.isdir(model)):
+            values["model"] = os.path.realpath(beside)
+    return values
+
+
+def _normalized(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given settings under their fields' names, each nested one as a dict."""
+    known = [spec.name for spec in fields(Settings)]
+    values: dict[str, Any] = {}
+    for key, value in _named(given, None, "").items():
+        name, dot, inner = key.partition(".")
+        _require_known(name if name in _NESTED else key, known, "")
+        if name in _NESTED:
+            section = _section(name, {inner: value} if dot else value)
+            if twice := section.keys() & values.setdefault(name, {}).keys():
+                raise ConfigError(f"'{name}.{min(twice)}' is given twice. Remove one of them.")
+            values[name].update(section)
+        elif value is not None:
+            values[name] = value
+    return values
+
+
+def _section(name: str, value: Any) -> dict[str, Any]:
+    """A nested setting as a dict of what it gives, from a mapping or from a flag's YAML."""
+    if isinstance(value, SamplingParams):
+        value = value.given()
+    elif isinstance(value, str):
+        value = None if value.strip().lower() == "none" else parse_yaml(value)
+    if name == "quantization" and isinstance(value, str):
+        value = dict.fromkeys(_QUANTIZED_PARTS, value)
+    if not isinstance(value, Mapping | None):
+        raise ConfigError(f"{name} is {brief(value)}, but must be a mapping, written {{key: value}}.")
+    return {key: item for key, item in _named(value or {}, _NESTED[name], f"{name}.").items() if item is not None}
+
+
+def _named(given: Mapping[Any, Any], known: Collection[str] | None, prefix: str) -> dict[str, Any]:
+    """The mapping with each key in its one spelling. Registered layers' names keep their letter case."""
+    named = {}
+    for key, value in given.items():
+        name = str(key).strip().replace("-", "_")
+        if not (prefix + name).startswith("layers."):
+            name = name.lower()
+        if known is not None:
+            _require_known(name, known, prefix)
+        if name in named:
+            raise ConfigError(f"{brief(prefix + name)} is given twice. Remove one of them.")
+        named[name] = value
+    return named
+
+
+def _require_known(name: str, known: Collection[str], prefix: str) -> None:
+    if name not in known:
+        hint = "It belongs under `sampling`." if not prefix and name in _SAMPLING_KEYS else suggest(name, known)
+        raise ConfigError(f"Unknown setting {brief(prefix + name)}. {hint}")

@@ -1,0 +1,91 @@
+"""Reads the YAML of a settings file into plain data, within limits."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from model_executor.types.errors import ConfigError
+from model_executor.types.text_file import decode_text
+from model_executor.types.values import brief
+
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 32
+
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"It is larger than {MAX_BYTES // 1024} KiB, the limit for a settings file.")
+        settings = parse_yaml(decode_text(data))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not isinstance(settings, dict | None):
+        raise ConfigError(f"{path} must hold lines of `key: value`, but holds {brief(settings)}.")
+    return settings or {}
+
+
+def parse_yaml(text: str) -> Any:
+    """Parse one YAML document. Keys stay strings, and so does any value that JSON would not read as something else.
+
+    PyYAML's own loaders keep the last of two equal keys, read `010` as 8 and a stop string `no` as False, and put
+    no bound on nesting or aliases. So this builds the data from the parser's events.
+    """
+    events = yaml.parse(text, Loader=yaml.SafeLoader)
+    try:
+        documents = [_build(next(events), events, {}, 0) for e in events if isinstance(e, yaml.DocumentStartEvent)]
+    except yaml.YAMLError as error:
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            raise ConfigError(f"Line {error.problem_mark.line + 1} is not valid YAML: {error.problem}.") from None
+        raise ConfigError(f"Not valid YAML: {str(error).splitlines()[0]}.") from None
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise ConfigError("There is more than one YAML document. Remove the `---` between them.")
+    return documents[0] if documents else None
+
+
+def _build(event: Any, events: Iterator[Any], anchors: dict[str, Any], depth: int) -> Any:
+    line = f"Line {event.start_mark.line + 1}"
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"{line} is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(event, yaml.AliasEvent):
+        if event.anchor not in anchors:  # an alias of a list or mapping can multiply the data without bound
+            raise ConfigError(f"{line}: the alias *{event.anchor} must refer to a single value defined above it.")
+        return anchors[event.anchor]
+    if event.tag is not None:
+        raise ConfigError(f"{line}: YAML tags ({brief(event.tag)}) are not supported. Put the value in quotes.")
+    if isinstance(event, yaml.ScalarEvent):
+        value = event.value if event.style else _plain_scalar(event.value)
+        if event.anchor:
+            anchors[event.anchor] = value
+        return value
+    if isinstance(event, yaml.SequenceStartEvent):
+        items = []
+        while not isinstance(item := next(events), yaml.SequenceEndEvent):
+            items.append(_build(item, events, anchors, depth + 1))
+        return items
+    mapping = {}
+    while not isinstance(key := next(events), yaml.MappingEndEvent):
+        if not isinstance(key, yaml.ScalarEvent):
+            raise ConfigError(f"Line {key.start_mark.line + 1}: a key must be a plain name.")
+        if key.value in mapping:
+            raise ConfigError(f"{brief(key.value)} is given twice. Remove one of them.")
+        mapping[key.value] = _build(next(events), events, anchors, depth + 1)
+    return mapping
+
+
+def _plain_scalar(text: str) -> Any:
+    if text.lower() in ("", "~", "null"):
+        return None
+    return json.loads(text.lower()) if _JSON_SCALAR.fullmatch(text.lower()) else text
