@@ -1,0 +1,140 @@
+"""Turns generated token ids into text, a token at a time or all at once."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Decode = Callable[[list[int]], str]
+
+_INVALID = "\ufffd"  # what a tokenizer decodes part of a character to
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte
+# How byte-level BPE spells them: a printable byte as itself, the others as the characters from 256 on.
+_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+
+
+class TextStream:
+    """The text of one generation. Holds back half a character, and whatever may become a stop string."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], stop: tuple[str, ...]) -> None:
+        self.stopped = False
+        self._characters = _Characters(tokenizer, prompt_ids)
+        self._stop = stop
+        self._held = ""
+        self._released: list[str] = []
+        self._taken = 0
+
+    @property
+    def text(self) -> str:
+        """All the text released so far."""
+        return "".join(self._released)
+
+    def take(self) -> str:
+        """The text released since the last call."""
+        start, self._taken = self._taken, len(self._released)
+        return "".join(self._released[start:])
+
+    def push(self, token_id: int, *, may_stop: bool = True) -> None:
+        """Add a token. A stop string that it completes counts only with `may_stop`."""
+        if self.stopped or not (new := self._characters.push(token_id)):
+            return
+        text = self._held + new
+        # Only matches that end in the new text: an earlier one came when it did not count.
+        starts = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stop)
+        if may_stop and (matches := [start for start in starts if start >= 0]):
+            self.stopped = True
+            self._released.append(text[: min(matches)])
+            self._held = ""
+        else:
+            safe = min((_partial_match(text, stop) for stop in self._stop), default=len(text))
+            self._released.append(text[:safe])
+            self._held = text[safe:]
+
+    def finish(self) -> None:
+        """No more tokens will come: release what was held back."""
+        if not self.stopped:
+            self._released.append(self._held + self._characters.flush())
+            self._held = ""
+
+
+def decode_continuation(tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], new_ids: Sequence[int]) -> str:
+    """What a `TextStream` without stop strings gives for these tokens, usually in one call to the tokenizer."""
+    decode = _decoder(tokenizer)
+    context = _context(decode, prompt_ids)
+    before, whole = decode(context), decode([*context, *new_ids])
+    if _INVALID not in before and _INVALID not in whole:
+        return whole[len(before) :]
+    # SentencePiece decoders let one bad byte spoil the good characters around it, which a stream cannot take back.
+    characters = _Characters(tokenizer, context)
+    return "".join(map(characters.push, new_ids)) + characters.flush()
+
+
+class _Characters:
+    """Token ids to whole characters, at a fixed cost a token: each token's bytes go through a UTF-8 decoder."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._decode = _decoder(tokenizer)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._previous: list[int] = []  # the last token with text, which decides the next one's leading space
+        self._previous_length = 0
+        for token_id in _context(self._decode, prompt_ids):
+            self.push(token_id)
+
+    def push(self, token_id: int) -> str:
+        alone = self._decode([token_id])
+        if not alone and not _has_text(self._decode, token_id):
+            return ""
+        text = alone if _INVALID in alone else self._decode([*self._previous, token_id])[self._previous_length :]
+        self._previous, self._previous_length = [token_id], len(alone)
+        return self._utf8.decode(self._raw_bytes(token_id, text) if _INVALID in text else text.encode())
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+    def _raw_bytes(self, token_id: int, text: str) -> bytes:
+        spelling = str(self._tokenizer.convert_ids_to_tokens(token_id))
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        if all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()  # the token really holds U+FFFD
+
+
+def _decoder(tokenizer: Any) -> Decode:
+    """Decodes without special tokens, and without ids that the tokenizer does not have."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        return partial(backend.decode, skip_special_tokens=True)  # several times faster than transformers' wrapper
+    size = len(tokenizer)
+    return lambda ids: tokenizer.decode(
+        [i for i in ids if i < size], skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+
+
+def _has_text(decode: Decode, token_id: int) -> bool:
+    return token_id >= 0 and bool(decode([token_id, token_id]))  # twice, since a first space may be stripped
+
+
+def _context(decode: Decode, prompt_ids: Sequence[int]) -> list[int]:
+    """The prompt's last tokens with text: enough to hold the start of a character that the output completes."""
+    return list(islice((i for i in reversed(prompt_ids) if _has_text(decode, i)), 3))[::-1]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that `stop` could still complete begins; len(text) if there is none."""
+    start = max(0, len(text) - len(stop) + 1)
+    while (start := text.find(stop[0], start)) >= 0:
+        if stop.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)

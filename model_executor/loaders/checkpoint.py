@@ -1,0 +1,45 @@
+"""A model folder or hub id, opened without touching its weights."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from model_executor.loaders.files import path_inside, read_json, read_json_object
+from model_executor.loaders.hub import HubRepo
+from model_executor.loaders.tensors import SafetensorsSource, TensorSource, shard_names
+from model_executor.types.errors import CheckpointError
+
+
+class Checkpoint:
+    """`folder` holds the configs and the tokenizer. A hub model's weights arrive when `tensors` is called."""
+
+    def __init__(self, model: str) -> None:
+        path = Path(os.path.expanduser(model))
+        self._repo = None if os.path.isdir(path) else _open_repo(model, path)
+        self.folder = self._repo.folder if self._repo else path.absolute()
+        self.config = read_json_object(self.folder / "config.json")
+        if not self.config:
+            raise CheckpointError(f"{self.folder / 'config.json'} is missing or empty. Is this a model's folder?")
+        self.generation_config = read_json_object(self.folder / "generation_config.json")
+
+    def read_json(self, relative_name: str) -> dict[str, Any] | list[Any] | None:
+        """One of the checkpoint's JSON files, or None if it has no such file."""
+        return read_json(path_inside(self.folder, relative_name, "The checkpoint"))
+
+    def tensors(self) -> TensorSource:
+        if self._repo:
+            self._repo.fetch(shard_names(self.folder, self._repo.files))
+        return SafetensorsSource(self.folder)
+
+
+def _open_repo(model: str, path: Path) -> HubRepo:
+    if os.path.exists(path):
+        raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and the weights.")
+    try:
+        validate_repo_id(model)
+    except HFValidationError:
+        raise CheckpointError(f"There is no such folder as {model!r}, and it is not a hub id (owner/name).") from None
+    return HubRepo(model)
