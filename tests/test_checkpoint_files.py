@@ -1,0 +1,172 @@
+"""Checkpoint folders, sound and damaged, and the hub's cache."""
+
+import json
+from fnmatch import fnmatchcase
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import HfApi, constants
+from safetensors.torch import save_file
+
+from model_executor.loaders import hub
+from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.tensors import StateDictSource
+from model_executor.types.errors import CheckpointError
+
+INDEX = "model.safetensors.index.json"
+FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+TENSORS = {"a": torch.arange(6.0).view(2, 3), "b": torch.tensor([1.5, -3.0], dtype=torch.bfloat16)}
+
+
+def write_index(folder, **weight_map):
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', encoding="utf-8-sig")
+    save_file({"a": TENSORS["a"]}, tmp_path / FIRST)
+    save_file({"b": TENSORS["b"].view(torch.uint16)}, tmp_path / SECOND)
+    write_index(tmp_path, a=FIRST, b=SECOND)
+    return tmp_path
+
+
+def assert_holds_the_tensors(source):
+    assert source.shapes == {"a": (2, 3), "b": (2,)}
+    torch.testing.assert_close(dict(source.read(["b", "a"])), TENSORS, rtol=0, atol=0)
+
+
+def test_small_files(folder):
+    checkpoint = Checkpoint(str(folder))
+    assert (checkpoint.config, checkpoint.generation_config) == ({"model_type": "llama"}, {})
+    assert checkpoint.read_json("1_Pooling/config.json") is None
+    with pytest.raises(CheckpointError, match="not a path inside"):
+        checkpoint.read_json("../config.json")
+
+
+@pytest.mark.parametrize("layout", ["index", "no index", "single file beside an old index"])
+def test_layouts_with_a_stray_file(folder, layout):
+    save_file({"a": torch.zeros(9)}, folder / "stray.safetensors")
+    if layout == "no index":
+        (folder / INDEX).unlink()
+    elif layout != "index":
+        save_file(TENSORS, folder / "model.safetensors")
+        (folder / FIRST).unlink()
+    assert_holds_the_tensors(Checkpoint(str(folder)).tensors())
+
+
+def remove(folder, *names):
+    for name in names:
+        (folder / name).unlink()
+
+
+DAMAGE = {
+    f"{SECOND} is missing": lambda f: remove(f, SECOND),
+    f"{FIRST} is missing": lambda f: remove(f, FIRST, INDEX),
+    f"{SECOND} is truncated": lambda f: (f / SECOND).write_bytes((f / SECOND).read_bytes()[:-1]),
+    f"{FIRST} is truncated": lambda f: (f / FIRST).write_bytes(b""),
+    f"{FIRST} is a Git LFS": lambda f: (f / FIRST).write_text("version https://git-lfs.github.com/spec/v1\n"),
+    f"{INDEX} is stale: it puts c in {FIRST}": lambda f: write_index(f, a=FIRST, b=SECOND, c=FIRST),
+    "'../x', which is not a path inside": lambda f: write_index(f, a="../x"),
+    "which is not a path inside": lambda f: write_index(f, a=str(f / FIRST)),
+    f"{INDEX} has no `weight_map`": lambda f: write_index(f, a=[1]),
+    f"a is in two shards, .*{FIRST} and {SECOND}": lambda f: save_file(TENSORS, f / SECOND),
+    "has no weights": lambda f: remove(f, FIRST, SECOND, INDEX),
+    "model.bin.*save_pretrained": lambda f: (remove(f, FIRST, SECOND, INDEX), (f / "pytorch_model.bin").touch()),
+    "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{,}"),
+    "config.json must hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
+    "config.json is missing": lambda f: remove(f, "config.json"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_damage_is_named(folder, message):
+    DAMAGE[message](folder)
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(str(folder)).tensors()
+
+
+def test_not_a_folder(folder):
+    with pytest.raises(CheckpointError, match="no such folder"):
+        Checkpoint(str(folder / "absent"))
+    with pytest.raises(CheckpointError, match="is a file"):
+        Checkpoint(str(folder / FIRST))
+
+
+def test_state_dict():
+    backwards = np.arange(5, -1, -1, dtype=">f4")[::-1].reshape(2, 3)
+    state = {"a": backwards, "b": TENSORS["b"].view(torch.uint16).numpy()}
+    assert_holds_the_tensors(StateDictSource(state))
+    assert list(state) == ["a", "b"]
+    assert_holds_the_tensors(StateDictSource({name: torch.nn.Parameter(t) for name, t in TENSORS.items()}))
+    for value in ([1.0], torch.empty(1, device="meta")):
+        with pytest.raises(CheckpointError, match="'w'"):
+            StateDictSource({"w": value})
+
+
+@pytest.fixture
+def fake_hub(folder, tmp_path_factory, monkeypatch):
+    """Serves `folder` as owner/name into an empty cache, in the cache's own layout of symlinks."""
+    cache = tmp_path_factory.mktemp("cache")
+    repo, sha = cache / "models--owner--name", "a" * 40
+    state = SimpleNamespace(downloaded=[], error=None)
+    for name in ("modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "1_P/config.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+    def model_info(self, repo_id, timeout):
+        if state.error:
+            raise state.error
+        return SimpleNamespace(sha=sha, siblings=[SimpleNamespace(rfilename=name) for name in files])
+
+    def snapshot_download(repo_id, revision, allow_patterns):
+        for name in files:
+            if any(fnmatchcase(name, pattern) for pattern in allow_patterns):
+                link = repo / "snapshots" / sha / name
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(folder / name)
+                state.downloaded.append(name)
+        (repo / "refs").mkdir(exist_ok=True)
+        (repo / "refs" / revision).write_text(sha)
+        return repo / "snapshots" / sha
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(HfApi, "model_info", model_info)
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    return state
+
+
+def test_hub_weights_come_only_when_asked_for(fake_hub):
+    checkpoint = Checkpoint("owner/name")
+    assert sorted(fake_hub.downloaded) == ["1_P/config.json", "config.json", INDEX]
+    assert_holds_the_tensors(checkpoint.tensors())
+    assert_holds_the_tensors(Checkpoint("owner/name").tensors())
+    assert sorted(fake_hub.downloaded[3:]) == [FIRST, SECOND]
+
+
+def test_network_down(fake_hub):
+    online = Checkpoint("owner/name")
+    fake_hub.error = ConnectionError("no route")
+    with pytest.raises(CheckpointError, match=f"{FIRST} of owner/name is not in the cache"):
+        Checkpoint("owner/name").tensors()
+    online.tensors()
+    assert_holds_the_tensors(Checkpoint("owner/name").tensors())
+    with pytest.raises(CheckpointError, match=r"'owner/other' is not a folder.*no route"):
+        Checkpoint("owner/other")
+
+
+def test_unknown_repository(fake_hub):
+    fake_hub.error = hub.RepositoryNotFoundError.__new__(hub.RepositoryNotFoundError)  # its arguments vary by version
+    with pytest.raises(CheckpointError, match="'owner/typo' is neither a folder nor a model"):
+        Checkpoint("owner/typo")
+
+
+def test_real_model_online_and_offline(monkeypatch):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    shapes = Checkpoint(model).tensors().shapes
+    assert shapes["model.embed_tokens.weight"] == (49152, 576)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint(model).tensors().shapes == shapes
