@@ -1,0 +1,141 @@
+"""Picks frames from a video, one at a time, so that memory does not grow with its length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
+
+import numpy as np
+from PIL import Image
+
+from model_executor.processors.images import MAX_PIXELS, check_size, read_image
+from model_executor.processors.sources import ENCODED, Encoded, describe, open_source
+from model_executor.types.errors import RequestError
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+# A file is decoded from end to end, so this hard cap bounds the time it takes: an hour at 30 frames a second.
+MAX_FRAMES = 108_000
+# The rate of frames that come without one, as transformers assumes.
+ASSUMED_FPS = 24.0
+# FFmpeg's names for containers that hold their own data. Playlists (hls, dash, concat) are left out on purpose.
+CONTAINERS = ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "ogg", "asf", "gif")
+
+Frame = tuple[Image.Image, float]  # an upright RGB picture of its own, and its time in seconds
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How many evenly spaced frames a model wants."""
+
+    fps: float
+    min_frames: int
+    max_frames: int
+
+    def pick(self, total: int, rate: float | None) -> list[int]:
+        """Indices into `total` frames shot at `rate` a second. With no rate, only `max_frames` thins them."""
+        wanted = total if rate is None else total / rate * self.fps
+        count = min(max(wanted, self.min_frames), self.max_frames, total)
+        # Rounding through float32, as transformers does, keeps 29.999999999 from becoming frame 29.
+        indices = np.arange(0, total, total / count).astype(np.float32).astype(int)
+        return indices[indices < total].tolist()
+
+
+def read_video(source: Any, sampling: Sampling) -> Iterator[Frame]:
+    """At least one frame, from a path, bytes, a `data:` URL, a list of images or a uint8 [frames, height, width, 3].
+
+    Frames in a list or an array count as already sampled, and are timed at `ASSUMED_FPS`.
+    """
+    if isinstance(source, ENCODED):
+        return _read_file(source, sampling)
+    if not isinstance(source, Sequence) and getattr(source, "ndim", None) != 4:
+        given = f"shape {list(source.shape)}" if hasattr(source, "shape") else type(source).__name__
+        raise RequestError(
+            f"A video must be a list of frames, a uint8 array [frames, height, width, 3], a path or bytes, not {given}."
+        )
+    if len(source) == 0:
+        raise RequestError("The video has no frames.")
+    return ((read_image(source[index]), index / ASSUMED_FPS) for index in sampling.pick(len(source), None))
+
+
+def _read_file(source: Encoded, sampling: Sampling) -> Iterator[Frame]:
+    try:
+        import av
+    except ImportError as error:
+        raise RequestError(
+            "Reading a video file needs PyAV: pip install 'model-executor[video]'. A list of frames works without it."
+        ) from error
+    name = describe(source, "video")
+    with open_source(source, "video") as file:
+        try:
+            with _open(file) as container:
+                total, rate = _measure(container, name)
+            with _open(file) as container:
+                yield from _decode(container, sampling.pick(total, rate), rate, name)
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise RequestError(
+                f"The {name} cannot be decoded: {getattr(error, 'strerror', None) or error}. It must be a whole "
+                "MP4, MOV, WebM, MKV, AVI, MPEG, FLV, Ogg, WMV or GIF file; playlists are not followed."
+            ) from error
+
+
+def _open(file: BinaryIO) -> InputContainer:
+    import av
+
+    def refuse(url: str, *_: object) -> NoReturn:
+        raise PermissionError(f"it refers to {url!r}")
+
+    file.seek(0)
+    return av.open(
+        file,
+        "r",
+        container_options={"format_whitelist": ",".join(CONTAINERS), "protocol_whitelist": "none"},
+        options={"max_pixels": str(MAX_PIXELS)},  # opening already decodes a little
+        metadata_errors="ignore",
+        io_open=refuse,
+    )
+
+
+def _measure(container: InputContainer, name: str) -> tuple[int, float]:
+    """The number of frames and their mean rate, from the packets: headers often leave both out."""
+    if not container.streams.video or container.streams.video[0].codec_context is None:
+        raise RequestError(f"The {name} is truncated, or has no video stream in a known codec.")
+    stream = container.streams.video[0]
+    check_size(stream.codec_context.width, stream.codec_context.height, name)
+    stored, shown, reached = 0, 0, 0.0
+    for packet in container.demux():  # all streams, as the sound may outlast the picture
+        if packet.pts is not None and packet.time_base:
+            reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.size and packet.stream.index == stream.index:
+            if packet.is_corrupt:
+                raise RequestError(f"The {name} is damaged or truncated at frame {stored}.")
+            stored += 1
+            shown += not packet.is_discard  # a trimmed clip keeps earlier frames, only to decode from
+        if stored > MAX_FRAMES:
+            raise RequestError(f"The {name} is past the hard cap of {MAX_FRAMES:,} frames. Cut it shorter.")
+    # FFmpeg takes a cut between packets for the end. These two containers state their length; for others it guesses.
+    stated = (container.duration or 0) / 1e6 if container.format.name.startswith(("mov", "matroska")) else 0
+    if reached + 1 < 0.95 * stated:
+        raise RequestError(f"The {name} is truncated: it ends after {reached:.1f} of {stated:.1f} seconds.")
+    if shown == 0:
+        raise RequestError(f"The {name} has no frames.")
+    return shown, float(stream.average_rate or stream.guessed_rate or ASSUMED_FPS)
+
+
+def _decode(container: InputContainer, indices: list[int], rate: float, name: str) -> Iterator[Frame]:
+    stream = container.streams.video[0]
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # frames may outgrow the header's size
+    wanted, origin = set(indices), None
+    for index, frame in enumerate(container.decode(stream)):
+        seconds = index / rate if frame.time is None else frame.time
+        origin = seconds if origin is None else origin
+        if index in wanted:
+            check_size(frame.width, frame.height, name)
+            # Phones store the picture as the sensor saw it, and say how to turn it.
+            yield frame.to_image().rotate(frame.rotation, expand=True), max(seconds - origin, 0.0)
+        if index == indices[-1]:
+            return
+    if origin is None:
+        raise RequestError(f"The {name} has no frame that can be decoded.")
