@@ -1,0 +1,43 @@
+"""Checks on a prompt's media fields that all processors share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model_executor.types.errors import RequestError
+from model_executor.types.prompt import Prompt
+
+
+def media_sources(prompt: Prompt, field: str, ready_field: str) -> Sequence[Any]:
+    """`prompt.images` or `prompt.videos`, for which the tensor `ready_field` may stand in."""
+    sources = getattr(prompt, field)
+    if sources is None:
+        return ()
+    if not isinstance(sources, list | tuple):
+        raise RequestError(f"{field} must be a list, even of one, not {type(sources).__name__}.")
+    if sources and getattr(prompt, ready_field) is not None:
+        raise RequestError(f"Give either {field} or {ready_field}, not both.")
+    return sources
+
+
+def host_tensor(value: Any, name: str) -> Tensor:
+    """`value` as a contiguous tensor on the host. One that already is so is not copied."""
+    try:
+        return torch.as_tensor(value).detach().cpu().contiguous()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RequestError(f"{name} must be a tensor: {error}") from error
+
+
+def pixel_tensor(value: Any, name: str) -> Tensor:
+    """A processor's normalised pixels. One NaN would spread through the cache to every later token."""
+    pixels = host_tensor(value, name)
+    if pixels.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise RequestError(f"{name} must hold normalised floating-point pixels, not {pixels.dtype}.")
+    # The extremes need no mask, as isfinite() would. NumPy finds them without waiting for a busy thread pool.
+    values = pixels.numpy() if pixels.dtype == torch.float32 else pixels
+    if pixels.numel() and not (math.isfinite(values.min()) and math.isfinite(values.max())):
+        raise RequestError(f"{name} holds NaN or infinite values.")
+    return pixels

@@ -1,0 +1,186 @@
+"""ERNIE 4.5 VL's images and videos as patches: {"pixel_values": [t * h * w, 588], "grid_thw": int64 [3]}."""
+
+import logging
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+from transformers import Ernie4_5_VLMoeImageProcessorPil
+
+from model_executor.processors.checks import host_tensor, pixel_tensor
+from model_executor.processors.images import read_image
+from model_executor.processors.settings import read_settings
+from model_executor.processors.videos import Sampling, read_video
+from model_executor.types.errors import CheckpointError, ConfigError, RequestError
+
+logger = logging.getLogger(__name__)
+
+Media = dict[str, Tensor]
+
+_IMAGE_PIXELS = (3136, 4_842_768)
+_FRAME_PIXELS = (234_416, 937_664)
+_PUBLISHED_MAX_PIXELS = 4_816_896  # in Baidu's files, though Baidu's processor overrides it with the default above
+# Only these are taken from the files: `size` and the class names in the published ones are wrong.
+_PIXEL_SETTINGS = ("image_mean", "image_std", "rescale_factor", "resample")
+
+
+def fit_size(width: int, height: int, step: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """The nearest multiples of `step` whose area is within the limits, keeping the aspect ratio where possible.
+
+    This is transformers' rule, except that it refuses no aspect ratio and never passes `max_pixels`.
+    """
+    cols, rows, most = round(width / step), round(height / step), max_pixels // step**2
+    if cols * rows <= most and cols * rows * step**2 < min_pixels:
+        scale = math.sqrt(min_pixels / (width * height))
+        cols, rows = math.ceil(width * scale / step), math.ceil(height * scale / step)
+    if cols * rows > most:
+        scale = math.sqrt(width * height / max_pixels)
+        cols, rows = math.floor(width / scale / step), math.floor(height / scale / step)
+    return min(max(cols, 1), most) * step, min(max(rows, 1), most) * step
+
+
+class ErniePixels:
+    """Makes patches from pictures, and checks those that come ready.
+
+    Each video frame has its time drawn on it, as in training, in the font that the folder ships (Roboto). Without
+    one, Pillow's built-in sans-serif stands in and a warning says so: the model can still read the time, but those
+    pixels differ from the reference's. `draw_on_frames: false` in the folder's video settings turns drawing off.
+    """
+
+    def __init__(self, folder: Path, vision_config: Mapping[str, Any], max_pixels: int | None) -> None:
+        self.folder = folder
+        self.patch_size: int = vision_config.get("patch_size", 14)
+        self.merge: int = vision_config.get("spatial_merge_size", 2)
+        self.temporal_merge: int = vision_config.get("temporal_merge_size", 2)
+        self.step = self.patch_size * self.merge  # the side of one token, in pixels
+        self.patch_width = 3 * self.patch_size**2
+
+        image, video = read_settings(folder, "image"), read_settings(folder, "video")
+        if image.get("max_pixels") == _PUBLISHED_MAX_PIXELS:
+            del image["max_pixels"]
+        self.min_pixels, own_limit = _pixel_limits(image, _IMAGE_PIXELS)
+        self.max_pixels = own_limit if max_pixels is None else max_pixels
+        if self.max_pixels < self.step**2:
+            raise ConfigError(f"max_pixels is {self.max_pixels}, less than one image token: {self.step**2} pixels.")
+        self.min_frame_pixels, frame_limit = _pixel_limits(video, _FRAME_PIXELS)
+        self.max_frame_pixels = frame_limit if max_pixels is None else min(frame_limit, max_pixels)
+        self.sampling = Sampling(video.get("fps", 2), video.get("min_frames", 16), video.get("max_frames", 180))
+        self.max_frames = self.sampling.max_frames + -self.sampling.max_frames % self.temporal_merge
+        self.draw_times: bool = video.get("draw_on_frames", True)
+        self.font_name = Path(video.get("font", "Roboto-Regular.ttf")).name
+        self.processor = Ernie4_5_VLMoeImageProcessorPil(
+            patch_size=self.patch_size,
+            merge_size=self.merge,
+            do_resize=False,
+            **{key: image[key] for key in _PIXEL_SETTINGS if key in image},
+        )
+
+    def token_grid(self, media: Media) -> tuple[int, int, int]:
+        """(time, rows, columns) of the tokens that `media` becomes."""
+        frames, height, width = media["grid_thw"].tolist()
+        return max(frames // self.temporal_merge, 1), height // self.merge, width // self.merge
+
+    def from_image(self, source: object) -> Media:
+        image = read_image(source)
+        size = fit_size(*image.size, self.step, self.min_pixels, self.max_pixels)
+        return self._patchify([image.resize(size, self.processor.resample)])
+
+    def from_video(self, source: object) -> Media:
+        """All frames take the size of the first, and an odd count repeats the last."""
+        frames: list[Image.Image] = []
+        for frame, seconds in read_video(source, self.sampling):
+            if not frames:
+                size = fit_size(*frame.size, self.step, self.min_frame_pixels, self.max_frame_pixels)
+            if self.draw_times:
+                self._draw_time(frame, seconds)
+            frames.append(frame.resize(size, self.processor.resample))
+        return self._patchify(frames + frames[-1:] * (-len(frames) % self.temporal_merge))
+
+    def from_tensors(self, kind: str, pixel_values: Any, grid_thw: Any) -> list[Media]:
+        """Cuts the tensors of transformers' processor into one view for each "image" or "video"."""
+        name, grid_name = "pixel_values" if kind == "image" else "pixel_values_videos", f"{kind}_grid_thw"
+        if pixel_values is None and grid_thw is None:
+            return []
+        if pixel_values is None or grid_thw is None:
+            raise RequestError(f"{name} and {grid_name} must be given together.")
+        pixels, grids = pixel_tensor(pixel_values, name), torch.atleast_2d(host_tensor(grid_thw, grid_name))
+        if grids.shape[1:] != (3,) or grids.is_floating_point() or grids.is_complex():
+            raise RequestError(f"{grid_name} must be integers [{kind}s, 3], not {grids.dtype} {list(grids.shape)}.")
+        counts = [self._count_patches(kind, *grid) for grid in grids.tolist()]
+        expected = [sum(counts), self.patch_width]
+        if list(pixels.shape) != expected:
+            raise RequestError(f"{name} has shape {list(pixels.shape)}, but {grid_name} calls for {expected}.")
+        return [
+            {"pixel_values": part, "grid_thw": grid}
+            for part, grid in zip(pixels.split(counts), grids.long(), strict=True)
+        ]
+
+    def largest(self, max_tokens: int) -> Media:
+        """The image or video of most patches. A video usually wins, as each of its tokens joins two frames."""
+        options = [(1, min(self.max_pixels // self.step**2, max_tokens))]  # (frames, tokens a frame)
+        for time in range(1, self.max_frames // self.temporal_merge + 1):
+            options.append((time * self.temporal_merge, min(self.max_frame_pixels // self.step**2, max_tokens // time)))
+        frames, tokens = max(options, key=math.prod)
+        rows = next(rows for rows in range(math.isqrt(tokens), 0, -1) if tokens % rows == 0)
+        grid = [frames, rows * self.merge, tokens // rows * self.merge]
+        pixels = np.zeros((math.prod(grid), self.patch_width), np.float32)  # NumPy's zeros take no memory until written
+        return {"pixel_values": torch.from_numpy(pixels), "grid_thw": torch.tensor(grid)}
+
+    def _patchify(self, frames: list[Image.Image]) -> Media:
+        grid = [len(frames), frames[0].height // self.patch_size, frames[0].width // self.patch_size]
+        pixels = np.empty((grid[0], grid[1] * grid[2], self.patch_width), np.float32)
+        for index, frame in enumerate(frames):  # one by one: the processor holds several copies of its input
+            pixels[index] = self.processor(frame)["pixel_values"]
+        return {"pixel_values": torch.from_numpy(pixels).flatten(0, 1), "grid_thw": torch.tensor(grid)}
+
+    def _count_patches(self, kind: str, frames: int, height: int, width: int) -> int:
+        what = f"{kind}_grid_thw holds {[frames, height, width]}"
+        if min(height, width) < 1 or height % self.merge or width % self.merge:
+            raise RequestError(f"{what}, but height and width must be positive multiples of {self.merge}.")
+        if kind == "image" and frames != 1:
+            raise RequestError(f"{what}, but an image has one frame.")
+        if kind == "video" and (frames % self.temporal_merge or not 0 < frames <= self.max_frames):
+            raise RequestError(f"{what}, but frames come in groups of {self.temporal_merge}, up to {self.max_frames}.")
+        area, limit = height * width * self.patch_size**2, self.max_pixels if kind == "image" else self.max_frame_pixels
+        if area > limit:
+            raise RequestError(
+                f"{what}: {area:,} pixels, past the limit of {limit:,} (see max_pixels). "
+                f"Ready tensors are not scaled down; give the {kind} itself."
+            )
+        return frames * height * width
+
+    def _draw_time(self, frame: Image.Image, seconds: float) -> None:
+        size = max(min(frame.size) // 10, 1)
+        try:
+            font = ImageFont.truetype(self._font_file, size) if self._font_file else ImageFont.load_default(size)
+        except OSError as error:
+            raise CheckpointError(f"The font {self._font_file} cannot be read: {error}.") from error
+        text = f"time: {int(seconds // 3600):02d}:{int(seconds % 3600 // 60):02d}:{seconds % 60:05.2f}"
+        ImageDraw.Draw(frame).text((0, 0), text, "black", font, stroke_width=size // 10, stroke_fill="white")
+
+    @cached_property
+    def _font_file(self) -> Path | None:
+        for path in (self.folder / self.font_name, *sorted(self.folder.glob("*.ttf"))):
+            if path.is_file():
+                return path
+        logger.warning(
+            "%s has no %s, so times are drawn on video frames in Pillow's built-in font. "
+            "Put the font there to get the pixels the model was trained on.",
+            self.folder,
+            self.font_name,
+        )
+        return None
+
+
+def _pixel_limits(settings: Mapping[str, Any], default: tuple[int, int]) -> tuple[int, int]:
+    size = settings["size"] if isinstance(settings.get("size"), dict) else {}
+    return (
+        size.get("shortest_edge") or settings.get("min_pixels", default[0]),
+        size.get("longest_edge") or settings.get("max_pixels", default[1]),
+    )
