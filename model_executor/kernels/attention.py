@@ -1,0 +1,191 @@
+"""Causal grouped-query attention over the paged KV cache.
+
+The query heads that share a KV head are packed into one tile's rows, so keys and values are read once for all of
+them. A one-row sequence fills no tile, so it is split along its keys instead, and the parts are merged.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model_executor.kernels.backend import Kernel, card_of, launch, let_next_start, tl, triton, wait
+from model_executor.kernels.tiles import Tile, attention_tile
+from model_executor.types.batch import PAGE_SIZE, Sequences, pages_for
+
+_MAX_SPLITS = 64
+_QUERY_CHUNK = 512  # bounds the twin's mask, which is queries by keys
+
+
+def paged_attention_reference(q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float) -> Tensor:
+    """q [tokens, heads, head_dim] are each sequence's last rows; keys and values are [slots, kv_heads, head_dim]."""
+    out = q.new_empty(q.shape)
+    starts, page_starts = sequences.starts.tolist(), sequences.page_starts.tolist()
+    for index, length in enumerate(sequences.lengths.tolist()):
+        pages = sequences.pages[page_starts[index] : page_starts[index] + pages_for(length)]
+        k, v = (
+            cache.unflatten(0, (-1, PAGE_SIZE)).index_select(0, pages).flatten(0, 1).transpose(0, 1)[None].float()
+            for cache in (keys, values)
+        )
+        for start in range(starts[index], starts[index + 1], _QUERY_CHUNK):
+            end = min(start + _QUERY_CHUNK, starts[index + 1])
+            rows, seen = end - start, length - (starts[index + 1] - end)
+            mask = q.new_ones(rows, seen, dtype=torch.bool).tril(seen - rows) if rows > 1 else None
+            query = q[None, start:end].transpose(1, 2).float()
+            out[start:end] = F.scaled_dot_product_attention(
+                query, k[:, :, :seen], v[:, :, :seen], mask, scale=scale, enable_gqa=True
+            )[0].transpose(0, 1)
+    return out
+
+
+def paged_attention_triton(q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float) -> Tensor:
+    out = q.new_empty(q.shape)
+    shape = (card_of(q.device), q.itemsize, q.shape[1] // keys.shape[1], q.shape[2])
+    if sequences.decodes:
+        attend(q, keys, values, out, sequences, scale, attention_tile(*shape, decode=True), decode=True)
+    if sequences.decodes < len(sequences.lengths):
+        attend(q, keys, values, out, sequences, scale, attention_tile(*shape, decode=False), decode=False)
+    return out
+
+
+paged_attention = Kernel(paged_attention_triton, paged_attention_reference)
+
+
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences, scale: float, tile: Tile, decode: bool
+) -> None:
+    """Fill the rows of `out` that belong to the one-row sequences, or else those of all the others."""
+    (tokens, heads, head_dim), kv_heads = q.shape, keys.shape[1]
+    group, decodes, count = heads // kv_heads, sequences.decodes, len(sequences.lengths)
+    parts = None
+    if decode:
+        # The split follows from the batch size alone, so a CUDA graph is right for any lengths.
+        splits = min(max(3 * card_of(q.device).processors // (decodes * kv_heads), 1), _MAX_SPLITS)
+        grid = (kv_heads, decodes, splits)
+        if splits > 1:
+            parts = q.new_empty(decodes, heads, splits, tile.k + 4, dtype=torch.float32)
+    else:
+        grid = (kv_heads, (tokens - decodes) * group // tile.m + count - decodes, 1)
+    launch(
+        _attention_kernel, grid, q, keys, values, out, parts,
+        sequences.starts, sequences.lengths, sequences.page_starts, sequences.pages,
+        decodes, count, scale * math.log2(math.e),
+        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE, DECODE=decode,
+        M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if parts is not None:
+        launch(_merge_kernel, (decodes * heads,), parts, out, splits, DIM=head_dim, K=tile.k, SPLITS=_MAX_SPLITS)
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, top: tl.tensor, mass: tl.tensor, q: tl.tensor, position: tl.tensor,
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, pages_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Online softmax over keys [low, high). Without EDGE they are whole tiles, which every query may see."""
+    column = tl.arange(0, K)[None, :]
+    for first in range(low, high, N):
+        key = first + tl.arange(0, N)
+        inside = column < DIM
+        if EDGE:
+            page = tl.load(pages_ptr + key // PAGE, key < high, 0)
+            inside = inside & (key < high)[:, None]  # Slots past the end may hold another request's NaN.
+        else:
+            page = tl.load(pages_ptr + key // PAGE)
+        offsets = (page * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE + column
+        score = tl.dot(q, tl.load(keys_ptr + offsets, inside, 0.0).T, input_precision="ieee")
+        if EDGE:
+            score = tl.where(key[None, :] <= position[:, None], score, -float("inf"))
+        new_top = tl.maximum(top, tl.max(score, 1) * scale)
+        weight = tl.exp2(score * scale - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        top, mass = new_top, mass * decay + tl.sum(weight, 1)
+        value = tl.load(values_ptr + offsets, inside, 0.0)
+        total = tl.dot(weight.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
+    return total, top, mass
+
+
+@triton.jit(do_not_specialize=["decodes", "count"])
+def _attention_kernel(
+    q_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, out_ptr: tl.tensor, parts_ptr: tl.tensor,
+    starts_ptr: tl.tensor, lengths_ptr: tl.tensor, page_starts_ptr: tl.tensor, pages_ptr: tl.tensor,
+    decodes: tl.tensor, count: tl.tensor, scale: tl.tensor,
+    Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    DECODE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    wait(OVERLAP)
+    kv_head = tl.program_id(0)
+    if DECODE:
+        sequence = tl.program_id(1)
+        start, rows, first = sequence, 1, 0
+    else:
+        # Sequence s owns the tiles from (its first packed row) // M + s. Late tiles see most keys and go first.
+        tile = tl.num_programs(1) - 1 - tl.program_id(1)
+        sequence, above = decodes, count
+        while above - sequence > 1:
+            middle = (sequence + above) // 2
+            reached = (tl.load(starts_ptr + middle) - decodes) * GROUP // M + middle - decodes <= tile
+            sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
+        start = tl.load(starts_ptr + sequence)
+        rows = tl.load(starts_ptr + sequence + 1) - start
+        first = (tile - (start - decodes) * GROUP // M - (sequence - decodes)) * M
+        if first >= rows * GROUP:
+            return
+
+    length = tl.load(lengths_ptr + sequence)
+    pages_ptr += tl.load(page_starts_ptr + sequence)
+    keys_ptr += kv_head * DIM
+    values_ptr += kv_head * DIM
+    packed = first + tl.arange(0, M)
+    row, head, column = packed // GROUP, kv_head * GROUP + packed % GROUP, tl.arange(0, K)[None, :]
+    token, position = (start + row).to(tl.int64), length - rows + tl.minimum(row, rows - 1)
+    inside = (row < rows)[:, None] & (column < DIM)
+    q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + column, inside, 0.0)
+
+    total, top, mass = tl.zeros((M, K), tl.float32), tl.full((M,), -float("inf"), tl.float32), tl.zeros((M,), tl.float32)
+    if DECODE:
+        share = tl.cdiv(length, tl.num_programs(2) * N) * N
+        low = tl.program_id(2) * share
+        high = tl.minimum(low + share, length)
+    else:
+        low = (length - rows + first // GROUP + 1) // N * N
+        high = tl.minimum(length - rows + (first + M - 1) // GROUP + 1, length)
+        total, top, mass = _accumulate(
+            total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, 0, low, scale,
+            KV_HEADS * DIM, DIM, PAGE, N, K, EDGE=False,
+        )  # fmt: skip
+    total, top, mass = _accumulate(
+        total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, low, high, scale,
+        KV_HEADS * DIM, DIM, PAGE, N, K, EDGE=True,
+    )  # fmt: skip
+
+    output = token * KV_HEADS * GROUP + head
+    if parts_ptr is None:
+        tl.store(out_ptr + output[:, None] * DIM + column, total / mass[:, None], inside)
+    else:
+        part = parts_ptr + (output * tl.num_programs(2) + tl.program_id(2)) * (K + 4)  # K sums, top, mass, padding
+        tl.store(part[:, None] + column, total, inside)
+        tl.store(part + K, top, row < rows)
+        tl.store(part + K + 1, mass, row < rows)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_kernel(
+    parts_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor,
+    DIM: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    wait(OVERLAP)
+    split, column = tl.arange(0, SPLITS), tl.arange(0, K)
+    part = parts_ptr + (tl.program_id(0) * splits + split) * (K + 4)
+    total = tl.load(part[:, None] + column[None, :], (split < splits)[:, None] & (column < DIM)[None, :], 0.0)
+    top = tl.load(part + K, split < splits, -float("inf"))
+    mass = tl.load(part + K + 1, split < splits, 0.0)
+    decay = tl.exp2(top - tl.max(top))
+    out = tl.sum(total * decay[:, None], 0) / tl.sum(mass * decay)
+    tl.store(out_ptr + tl.program_id(0) * DIM + column, out, column < DIM)

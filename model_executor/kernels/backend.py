@@ -1,0 +1,132 @@
+"""What all kernels share: the choice between Triton and the twin, and how a launch overlaps the one before it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+# Triton 3.10 stops fusing multiply-adds unless asked; our accuracy and speed are measured with them.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+try:
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    HAS_TRITON = True
+except ModuleNotFoundError:  # The twins need no Triton; the runner refuses a GPU without it.
+    triton = SimpleNamespace(jit=lambda function=None, **_: function or (lambda inner: inner))
+    tl = TensorDescriptor = None
+    HAS_TRITON = False
+
+__all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_compile_only = ContextVar("compile_only", default=False)
+
+
+@dataclass
+class Kernel(Generic[P, R]):
+    """An operation with two implementations, chosen by where its first argument lives."""
+
+    triton: Callable[P, R]
+    reference: Callable[P, R]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0]
+        return (self.triton if first.is_cuda else self.reference)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the kernels need to know of a GPU."""
+
+    name: str
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    hopper: bool  # or later: tensor descriptors, bulk prefetch and programmatic dependent launch
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card("interpreter", processors=4, shared_memory=96 << 10, hopper=False)
+    gpu = torch.cuda.get_device_properties(device)
+    return Card(gpu.name, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper=gpu.major >= 9)
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **constants: Any) -> None:
+    """Run a kernel whose constant `OVERLAP` says whether it may start before the previous one has finished.
+
+    Such a kernel must call `wait` before it touches any memory. Until then it may only `prefetch`.
+    """
+    if 0 not in grid:
+        overlap = card_of(first.device).hopper
+        kernel.run(
+            first, *args, grid=grid, warmup=_compile_only.get(), OVERLAP=overlap, launch_pdl=overlap, **constants
+        )
+
+
+@contextmanager
+def compiling_in_parallel() -> Iterator[None]:
+    """Within this block kernels are compiled, on all cores, but not run: their outputs hold garbage."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+        token = _compile_only.set(True)
+        try:
+            yield
+        finally:
+            _compile_only.reset(token)
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr) -> None:
+    """Wait until all earlier kernels have finished."""
+    if OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel run up to its `wait`.
+
+    Short kernels call this first, and those that stream weights last. So each product prefetches its weights
+    while the short kernels before it leave the memory bus idle.
+    """
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, elements: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Ask for contiguous elements to be brought into L2."""
+    if OVERLAP:
+        size = (elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)) & -16
+        tl.inline_asm_elementwise(
+            """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; setp.gt.and.s32 first, $2, 0, first;
+                 @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+            "=&r,l,r",
+            [pointer.to(tl.int64) & -16, size],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

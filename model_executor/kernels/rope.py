@@ -1,0 +1,130 @@
+"""Per-head norms, rotary embedding and the KV cache write, in one launch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model_executor.kernels.backend import Kernel, launch, let_next_start, power_of_two, tl, triton, wait
+
+
+class Rotation(NamedTuple):
+    """Each token's angles, as contiguous float32 [tokens, head_dim / 2]."""
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False  # rotate the pairs (2j, 2j + 1) instead of (j, j + head_dim / 2)
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms of each query and key head, applied before the rotation."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class CacheWrite(NamedTuple):
+    keys: Tensor  # [slots, kv_heads, head_dim]
+    values: Tensor
+    slots: Tensor  # [tokens]
+
+
+def rotate_reference(
+    qkv: Tensor, heads: int, rotation: Rotation, norms: HeadNorms | None = None, cache: CacheWrite | None = None
+) -> None:
+    """Rotate the queries and keys of qkv [tokens, heads + 2 * kv_heads, head_dim] in place.
+
+    Given `cache`, the rotated keys and the values go there instead, and only the queries change.
+    """
+    kv_heads = (qkv.shape[1] - heads) // 2
+    x = qkv[:, : heads + kv_heads].float()
+    if norms is not None:
+        weight = torch.cat([norms.query.expand(heads, -1), norms.key.expand(kv_heads, -1)])
+        x = F.rms_norm(x, x.shape[-1:], eps=norms.eps) * weight
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    a, b = (x[..., 0::2], x[..., 1::2]) if rotation.interleaved else x.chunk(2, dim=-1)
+    x = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if rotation.interleaved else -2).flatten(-2)
+    if cache is None:
+        qkv[:, : heads + kv_heads] = x
+    else:
+        qkv[:, :heads] = x[:, :heads]
+        cache.keys[cache.slots] = x[:, heads:].to(qkv.dtype)
+        cache.values[cache.slots] = qkv[:, heads + kv_heads :]
+
+
+def rotate_triton(
+    qkv: Tensor, heads: int, rotation: Rotation, norms: HeadNorms | None = None, cache: CacheWrite | None = None
+) -> None:
+    assert qkv.is_contiguous() and rotation.cos.is_contiguous() and rotation.sin.is_contiguous()
+    tokens, all_heads, head_dim = qkv.shape
+    kv_heads = (all_heads - heads) // 2
+    launch(
+        _rotate_kernel, (tokens, 2), qkv, rotation.cos, rotation.sin,
+        *(norms or (None, None, 0.0)), *(cache or (None, None, None)),
+        HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, INTERLEAVED=rotation.interleaved,
+        HEADS_BLOCK=power_of_two(heads), KV_BLOCK=power_of_two(kv_heads), DIM_BLOCK=power_of_two(head_dim),
+    )  # fmt: skip
+
+
+rotate = Kernel(rotate_triton, rotate_reference)
+
+
+@triton.jit
+def _rotate_heads(
+    source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm_ptr: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    head, index = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
+    # Each half is padded by itself, so that the two members of a pair are always DIM_BLOCK / 2 apart.
+    if INTERLEAVED or DIM == DIM_BLOCK:
+        column, live = index, index < DIM
+    else:
+        column = index % (DIM_BLOCK // 2) + index // (DIM_BLOCK // 2) * (DIM // 2)
+        live = index % (DIM_BLOCK // 2) < DIM // 2
+    inside = (head < HEADS) & live
+    x = tl.load(source + head * DIM + column, inside, 0.0).to(tl.float32)
+    if norm_ptr is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * tl.load(norm_ptr + column, live, 0.0).to(tl.float32)
+    if INTERLEAVED:
+        a, b = tl.split(tl.reshape(x, (BLOCK, DIM_BLOCK // 2, 2)))
+    else:
+        a, b = tl.split(tl.permute(tl.reshape(x, (BLOCK, 2, DIM_BLOCK // 2)), (0, 2, 1)))
+    pairs = tl.join(a * cos - b * sin, b * cos + a * sin)
+    if not INTERLEAVED:
+        pairs = tl.permute(pairs, (0, 2, 1))
+    tl.debug_barrier()  # A small tile is held by several warps, and all must read it before one overwrites it.
+    tl.store(target + head * DIM + column, tl.reshape(pairs, (BLOCK, DIM_BLOCK)), inside)
+
+
+@triton.jit
+def _rotate_kernel(
+    qkv_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
+    query_norm_ptr: tl.tensor, key_norm_ptr: tl.tensor, eps: tl.tensor,
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, slots_ptr: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    wait(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
+    cos = tl.load(cos_ptr + token * (DIM // 2) + pair, pair < DIM // 2, 0.0)
+    sin = tl.load(sin_ptr + token * (DIM // 2) + pair, pair < DIM // 2, 0.0)
+    query = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * DIM
+    if tl.program_id(1) == 0:
+        _rotate_heads(query, query, cos, sin, query_norm_ptr, eps, HEADS, HEADS_BLOCK, DIM, DIM_BLOCK, INTERLEAVED)
+    else:
+        key = query + HEADS * DIM
+        target = key
+        if slots_ptr is not None:
+            slot = tl.load(slots_ptr + token).to(tl.int64) * KV_HEADS * DIM
+            index = tl.arange(0, KV_BLOCK * DIM_BLOCK)
+            value = tl.load(key + KV_HEADS * DIM + index, index < KV_HEADS * DIM)
+            target = keys_ptr + slot
+        _rotate_heads(key, target, cos, sin, key_norm_ptr, eps, KV_HEADS, KV_BLOCK, DIM, DIM_BLOCK, INTERLEAVED)
+        if slots_ptr is not None:
+            tl.store(values_ptr + slot + index, value, index < KV_HEADS * DIM)

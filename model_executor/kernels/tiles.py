@@ -1,0 +1,93 @@
+"""Tile sizes: measured ones from `tiles.json` where it knows the card and the shape, otherwise by rule.
+
+A tile depends on the row count only through its power of two, so warm-up can reach every kernel variant.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from model_executor.kernels.backend import Card, power_of_two
+
+TABLE = Path(__file__).with_name("tiles.json")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program's share of a product: m rows by n columns, k deep at a time."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    tma: bool = False  # load weights through a tensor descriptor
+    persistent: bool = False  # one program a processor, looping over tiles
+
+    def shared_memory(self, itemsize: int) -> int:
+        return (self.m + self.n) * self.k * itemsize * self.stages
+
+
+def table_key(operation: str, *shape: int) -> str:
+    return f"{operation} {'x'.join(map(str, shape))}"
+
+
+@cache
+def linear_tile(card: Card, itemsize: int, rows: int, outputs: int, inputs: int) -> Tile:
+    """For a dense product of few rows, where only the streaming of weights counts."""
+    n = min(max(power_of_two(outputs // (2 * card.processors)), 16), 64)
+    rule = Tile(max(rows, 16), n, k=128 if n == 64 else 256, warps=4, stages=4)
+    return _measured(card, itemsize, table_key("linear", outputs, inputs), rows) or _fit(rule, card, itemsize, inputs)
+
+
+@cache
+def expert_tile(card: Card, itemsize: int, rows: int, experts: int, slots: int, outputs: int, inputs: int) -> Tile:
+    """For a grouped product in which each of `rows` tokens visits `slots` of the experts."""
+    load = rows * slots / experts
+    if load <= 8:
+        rule = Tile(16, 64, 128, warps=4, stages=4)
+    elif load <= 48:
+        rule = Tile(64, 128, 64, warps=4, stages=4)
+    else:
+        rule = Tile(128, 256, 64, warps=8, stages=4, tma=card.hopper)
+    key = table_key("experts", experts, slots, outputs, inputs)
+    return _measured(card, itemsize, key, rows) or _fit(rule, card, itemsize, inputs)
+
+
+@cache
+def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode: bool) -> Tile:
+    """m query rows against n keys; k is the padded head size."""
+    k = max(power_of_two(head_dim), 16)
+    if decode:
+        rule = Tile(max(power_of_two(group), 16), 64, k, warps=4, stages=3)
+    else:
+        rule = Tile(128, 64, k, warps=8, stages=3)
+    if itemsize == 4:
+        rule = replace(rule, m=rule.m if decode else 32, n=32, warps=4, stages=2)
+    while (rule.m + 2 * rule.n * rule.stages) * k * itemsize > card.shared_memory and rule.n > 16:
+        rule = replace(rule, n=rule.n // 2)
+    return _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1) or rule
+
+
+def _fit(tile: Tile, card: Card, itemsize: int, inputs: int) -> Tile:
+    """Shrink a tile to the card's shared memory, and to the registers that float32 needs without tensor cores."""
+    if itemsize == 4:
+        tile = Tile(min(tile.m, 32), min(tile.n, 64), 32, warps=4, stages=2)
+    tile = replace(tile, k=min(tile.k, max(power_of_two(inputs), 16)))
+    while tile.shared_memory(itemsize) > card.shared_memory:
+        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, k=tile.k // 2)
+    return tile
+
+
+def _measured(card: Card, itemsize: int, key: str, rows: int) -> Tile | None:
+    entry = _table().get(card.name, {}).get(key, {}).get(str(rows)) if itemsize == 2 else None
+    return Tile(*entry) if entry else None
+
+
+@cache
+def _table() -> dict[str, dict[str, dict[str, list]]]:
+    """card -> operation and shape -> rows -> the fields of a Tile."""
+    return json.loads(TABLE.read_text())

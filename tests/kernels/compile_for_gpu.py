@@ -1,0 +1,78 @@
+"""Compile every kernel for a card that need not be there, and print what each one uses as JSON.
+
+Run as `python compile_for_gpu.py 90` without TRITON_INTERPRET. The interpreter accepts code that the compiler rejects.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from model_executor.kernels import attention, backend, experts, linear, norm, rope, routing, sampling
+from model_executor.types.batch import Sequences
+
+CARDS = {
+    90: backend.Card("NVIDIA H100 80GB HBM3", 132, 227 << 10, hopper=True),
+    86: backend.Card("a card with little shared memory", 82, 99 << 10, hopper=False),
+}
+
+
+def launch_everything(dtype, tokens):
+    """ERNIE-4.5-VL-28B's sizes."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, ints, angles = empty(tokens, 2560), empty(tokens, dtype=torch.int32), empty(tokens, 64, dtype=torch.float32)
+    qkv, cache = empty(tokens, 28, 128), empty(64, 4, 128)
+    norm.rms_norm.triton(x, empty(2560), 1e-5, x)
+    linear.linear.triton(x, empty(24576, 2560), empty(24576), gated=True)
+    norms = rope.HeadNorms(empty(128), empty(128), 1e-6)
+    rope.rotate.triton(qkv, 20, rope.Rotation(angles, angles, tokens == 1), norms, rope.CacheWrite(cache, cache, ints))
+    attention.paged_attention.triton(qkv[:, :20], cache, cache, Sequences(*[ints] * 4, int(tokens == 1)), 0.1)
+    sampling.draw.triton(empty(1, 103424), angles, ints)
+    gate = routing.Gate(empty(64, 2560, dtype=torch.float32), empty(1, 64, dtype=torch.float32))
+    banks = [experts.Bank(empty(n, 2 * width, 2560), empty(n, 2560, width)) for n, width in [(66, 1536), (64, 512)]]
+    for count, types in [(1, None), (2, ints)]:
+        routes = routing.route.triton(x, [gate] * count, types, routing.Rule(6, 2, 1e-12))
+        experts.fused_experts.triton(x, routes, banks[:count])
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack}
+
+
+def pretend(capability):
+    backend.Card = lambda *_, **__: CARDS[capability]
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def compiled_kernels():
+    for module in (attention, experts, linear, norm, rope, routing, sampling):
+        for name, function in vars(module).items():
+            if name.endswith("_kernel"):
+                yield from function.device_caches[0][0].values()
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]))
+    with backend.compiling_in_parallel():
+        for dtype, tokens in [(torch.bfloat16, 1), (torch.bfloat16, 8192), (torch.float32, 8192)]:
+            launch_everything(dtype, tokens)
+    print(json.dumps([resources(kernel) for kernel in compiled_kernels()]))

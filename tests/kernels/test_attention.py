@@ -1,0 +1,50 @@
+"""Paged attention against its twin."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from model_executor.kernels.attention import paged_attention
+from model_executor.types.batch import PAGE_SIZE, Sequences, pages_for
+
+
+def problem(on, spans, heads, kv_heads, head_dim, first_page=0):
+    """Sequences of (new rows, length) in shuffled pages, with NaN in every slot that they do not own."""
+    counts = [pages_for(length) for _, length in spans]
+    pages = first_page + torch.randperm(sum(counts) + 1)
+    shape = (2, (first_page + len(pages)) * PAGE_SIZE, kv_heads, head_dim)
+    cache = torch.full(shape, torch.nan, dtype=on.dtype, device=on.device)
+    page_starts = [0, *accumulate(counts)][:-1]
+    for start, (_, length) in zip(page_starts, spans, strict=True):
+        position = torch.arange(length)
+        slots = pages[start + position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+        cache[:, slots] = on.randn(2, length, kv_heads, head_dim)
+    starts = [0, *accumulate(rows for rows, _ in spans)]
+    lengths, decodes = [length for _, length in spans], sum(rows == 1 for rows, _ in spans)
+    sequences = Sequences(on.ints(starts), on.ints(lengths), on.ints(page_starts), on.ints(pages), decodes)
+    q = on.randn(starts[-1], heads + 2 * kv_heads, head_dim)[:, :heads]
+    return q, cache[0], cache[1], sequences, head_dim**-0.5
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(10, 2, 128), (3, 3, 24)])
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [(1, 300)],
+        [(1, 1), (1, 16), (1, 17), (1, 64), (1, 65), (1, 2), (1, 130)],
+        [(70, 70)],
+        [(1, 33), (2, 2), (45, 200), (64, 128), (3, 66)],
+    ],
+)
+def test_paged_attention(on, spans, heads, kv_heads, head_dim):
+    arguments = problem(on, spans, heads, kv_heads, head_dim)
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+def test_long_sequences_in_a_cache_past_32_bit_offsets(on):
+    spans = [(1, 20_000)] + [(1, 100 + index) for index in range(150)] + [(1500, 9000), (700, 700)]
+    arguments = problem(on, spans, 20, 4, 128, first_page=2**31 // (PAGE_SIZE * 4 * 128))
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))

@@ -1,0 +1,67 @@
+"""The norm, linear, RoPE and sampling kernels against their twins."""
+
+import pytest
+import torch
+
+from model_executor.kernels.linear import linear
+from model_executor.kernels.norm import rms_norm
+from model_executor.kernels.rope import CacheWrite, HeadNorms, Rotation, rotate
+from model_executor.kernels.sampling import FAILED, draw
+
+
+@pytest.mark.parametrize("size", [72, 2560])
+def test_rms_norm(on, size):
+    x, weight, residual = on.randn(5, size), on.randn(size), on.randn(5, size)
+    on.assert_close(rms_norm.triton(x, weight, 1e-5), rms_norm.reference(x, weight, 1e-5))
+    expected_residual = residual.clone()
+    expected = rms_norm.reference(x, weight, 1e-5, expected_residual, 0.22)
+    on.assert_close(rms_norm.triton(x, weight, 1e-5, residual, 0.22), expected)
+    on.assert_close(residual, expected_residual)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "has_bias"),
+    [(0, 32, 64, False), (1, 64, 512, False), (17, 202, 511, True), (40, 2100, 72, True)],
+)
+def test_linear(on, rows, outputs, inputs, has_bias, gated):
+    x, weight = on.randn(rows, inputs), on.randn(outputs, inputs, scale=0.2 * inputs**-0.5)
+    bias = on.randn(outputs, scale=0.1) if has_bias else None
+    on.assert_close(linear.triton(x, weight, bias, gated), linear.reference(x, weight, bias, gated))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("head_dim", "normed", "cached"), [(128, False, True), (24, True, True), (80, False, False)])
+def test_rotate(on, head_dim, normed, cached, interleaved):
+    angles = on.randn(3, head_dim // 2, dtype=torch.float32)
+    rotation = Rotation(angles.cos(), angles.sin(), interleaved)
+    norms = HeadNorms(on.randn(head_dim), on.randn(head_dim), 1e-6) if normed else None
+    inputs = on.randn(3, 6 + 2 * 3, head_dim), on.randn(8, 3, head_dim), on.randn(8, 3, head_dim)
+    outputs = []
+    for implementation in (rotate.triton, rotate.reference):
+        qkv, keys, values = (tensor.clone() for tensor in inputs)
+        implementation(qkv, 6, rotation, norms, CacheWrite(keys, values, on.ints([7, 0, 2])) if cached else None)
+        outputs.append((qkv, keys, values))
+    for actual, expected in zip(*outputs, strict=True):
+        on.assert_close(actual, expected)
+
+
+def test_draw(on):
+    logits = on.randn(24, 5003, scale=2)
+    logits[0, 4000], logits[1, 7], logits[2], logits[3, :-1] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    logits[4, [30, 4500]] = 50
+    temperatures = torch.tensor([1, 1, 1, 1, 0, 1e-38] + [0.7, 1, 3] * 6, device=on.device)
+    keys = on.ints(torch.randint(-(2**31), 2**31, (24, 2)))
+    drawn = draw.triton(logits, temperatures, keys).tolist()
+    assert drawn == draw.reference(logits, temperatures, keys).tolist()
+    assert drawn[:6] == [FAILED, FAILED, FAILED, 5002, 30, logits[5].argmax().item()]
+
+
+def test_draws_follow_the_softmax(device):
+    torch.manual_seed(0)
+    logits, draws = torch.randn(40, device=device), 50_000
+    keys = torch.randint(-(2**31), 2**31, (draws, 2), device=device).int()
+    drawn = draw(logits.expand(draws, -1), torch.full((draws,), 0.8, device=device), keys)
+    expected = (logits / 0.8).softmax(0) * draws
+    chi_squared = ((drawn.bincount(minlength=40) - expected).square() / expected).sum()
+    assert chi_squared < 72  # the 99.9th percentile at 39 degrees of freedom
