@@ -147,7 +147,11 @@ def _attention_kernel(
     inside = (row < rows)[:, None] & (column < DIM)
     q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + column, inside, 0.0)
 
-    total, top, mass = tl.zeros((M, K), tl.float32), tl.full((M,), -float("inf"), tl.float32), tl.zeros((M,), tl.float32)
+    total, top, mass = (
+        tl.zeros((M, K), tl.float32),
+        tl.full((M,), -float("inf"), tl.float32),
+        tl.zeros((M,), tl.float32),
+    )
     if DECODE:
         share = tl.cdiv(length, tl.num_programs(2) * N) * N
         low = tl.program_id(2) * share

@@ -62,7 +62,7 @@ class Card:
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card("interpreter", processors=4, shared_memory=96 << 10, hopper=False)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Card(gpu.name, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper=gpu.major >= 9)
 
 

@@ -31,6 +31,7 @@ _SMALL_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
+    "*.ttf",  # ERNIE draws a timestamp on each video frame
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_bert_config.json",

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from model_executor.layers.weight_map import as_weight
 from model_executor.loaders.files import path_inside, read_json_object, require_content
 from model_executor.types.errors import CheckpointError
 
@@ -63,7 +63,7 @@ class SafetensorsSource(TensorSource):
         for path in sorted(by_shard):
             with _open_shard(path) as shard:
                 for name in by_shard[path]:
-                    yield name, _restore_bfloat16(shard.get_tensor(name))
+                    yield name, as_weight(name, shard.get_tensor(name))
 
 
 class StateDictSource(TensorSource):
@@ -82,8 +82,7 @@ class StateDictSource(TensorSource):
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         for name in names:
-            value = self._values[name]
-            yield name, _restore_bfloat16(value.detach() if isinstance(value, Tensor) else _from_numpy(name, value))
+            yield name, as_weight(name, self._values[name])
 
 
 def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]:
@@ -136,18 +135,3 @@ def _open_shard(path: Path) -> Iterator[Any]:
             yield shard
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
-
-
-def _from_numpy(name: str, array: np.ndarray) -> Tensor:
-    if array.dtype.name == "bfloat16":  # ml_dtypes' type, which torch does not know
-        array = array.view(np.uint16)
-    try:
-        # torch takes no foreign byte order, negative stride or read-only memory.
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    except TypeError:
-        raise CheckpointError(f"state_dict[{name!r}] has dtype {array.dtype}, which is not a tensor's.") from None
-
-
-def _restore_bfloat16(tensor: Tensor) -> Tensor:
-    """Paddle stores bfloat16 bits under the type uint16."""
-    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor

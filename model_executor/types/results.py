@@ -42,7 +42,7 @@ class Piece:
 class DummyRun:
     """One row of the warm-up report."""
 
-    kind: str  # "forward", "sampler", "pooler:<task>", "vision" or "graphs"
-    size: int  # tokens for "forward" and "vision", graphs for "graphs", otherwise requests
+    kind: str  # "kernels", "forward", "sampler", "pooler:<task>", "vision" or "graphs"
+    size: int  # requests for the sampler and poolers, graphs for "graphs", otherwise tokens
     seconds: float
     peak_memory: int  # bytes: allocated on a GPU, resident on a CPU

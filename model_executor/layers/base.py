@@ -1,0 +1,69 @@
+"""What all layers share: they can be swapped by name, and some never leave float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from model_executor.registry import LAYERS
+from model_executor.types.errors import ConfigError
+
+
+class Layer(nn.Module):
+    """Remembers its constructor's arguments, so that model files can name classes and still have them swapped."""
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)
+        layer.__dict__["_arguments"] = args, kwargs
+        return layer
+
+
+class Float32Layer(Layer):
+    """Follows a model to another device, but not to another dtype."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        return super()._apply(keeping_dtype, recurse)
+
+
+def parameter(*shape: int, fill: float = 0.0, dtype: torch.dtype | None = None) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, fill, dtype=dtype), requires_grad=False)
+
+
+def swap_layers(model: nn.Module, swaps: Mapping[str, str]) -> None:
+    """Rebuild every layer of each named class as its replacement, from the same arguments."""
+    for old, new in swaps.items():
+        if not _swap(model, LAYERS[old], LAYERS[new]):
+            raise ConfigError(f"layers: {type(model).__name__} has no {old!r} layer to replace with {new!r}.")
+
+
+def _swap(module: nn.Module, old: type, new: type) -> int:
+    count = 0
+    for name, child in module.named_children():
+        if type(child) is not old:
+            count += _swap(child, old, new)
+            continue
+        if not isinstance(child, Layer):
+            raise ConfigError(f"layers: {old.__name__} can be replaced only if it derives from Layer.")
+        args, kwargs = child._arguments
+        try:
+            replacement = new(*args, **kwargs)
+        except TypeError as error:
+            raise ConfigError(f"layers: {new.__name__} must take the arguments of {old.__name__}: {error}") from error
+        setattr(module, name, replacement)
+        if isinstance(module, Layer):  # A later swap of this parent must be built from the new child.
+            args, kwargs = module._arguments
+            module._arguments = (
+                tuple(replacement if value is child else value for value in args),
+                {key: replacement if value is child else value for key, value in kwargs.items()},
+            )
+        count += 1
+    return count

@@ -1,0 +1,59 @@
+"""Attention over the KV cache, and the pre-norm block around it."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from model_executor.kernels.attention import paged_attention
+from model_executor.kernels.rope import CacheWrite, HeadNorms, Rotation, rotate
+from model_executor.layers.base import Layer
+from model_executor.layers.dense import Linear, RMSNorm
+from model_executor.registry import register_layer
+from model_executor.types.batch import Batch
+from model_executor.types.model_config import ModelConfig
+
+
+@register_layer("attention")
+class Attention(Layer):
+    """Causal grouped-query attention with RoPE. `index` is the layer's place in the KV cache."""
+
+    def __init__(
+        self, config: ModelConfig, index: int, *, qkv_bias: bool = False, o_bias: bool = False, qk_norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.index, self.heads, self.head_dim = index, config.num_heads, config.head_dim
+        self.scale = config.attention_scale or config.head_dim**-0.5
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self.qkv_proj = Linear(config.hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
+        self.o_proj = Linear(queries, config.hidden_size, o_bias)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if qk_norm else None
+
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        keys, values = batch.kv_cache[self.index]
+        qkv = self.qkv_proj(x).view(len(x), -1, self.head_dim)
+        norms = None
+        if type(self.q_norm) is RMSNorm and type(self.k_norm) is RMSNorm:
+            norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+        elif self.q_norm is not None and self.k_norm is not None:  # A swapped norm cannot be fused, but must run.
+            q, k, _ = qkv.split([self.heads, keys.shape[1], keys.shape[1]], dim=1)
+            q.copy_(self.q_norm(q))
+            k.copy_(self.k_norm(k))
+        rotate(qkv, self.heads, rotation, norms, CacheWrite(keys, values, batch.slots))
+        out = paged_attention(qkv[:, : self.heads], keys, values, batch.sequences, self.scale)
+        return self.o_proj(out.flatten(1))
+
+
+@register_layer("decoder_layer")
+class DecoderLayer(Layer):
+    def __init__(self, config: ModelConfig, attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, residual: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        """Each norm adds the output before it to `residual`: x is the last layer's, and we return our own unadded."""
+        x = self.self_attn(self.input_layernorm(x, residual), rotation, batch)
+        return self.mlp(self.post_attention_layernorm(x, residual), batch)

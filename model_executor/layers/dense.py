@@ -1,0 +1,57 @@
+"""Linear layers, the gated MLP and the RMS norm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from model_executor.kernels.linear import linear
+from model_executor.kernels.norm import rms_norm
+from model_executor.layers.base import Layer, parameter
+from model_executor.registry import register_layer
+from model_executor.types.batch import Batch
+
+
+@register_layer("linear")
+class Linear(Layer):
+    """`outputs` is a size, or the sizes of several checkpoint layers to run as one, by their names.
+
+    If `gated`, the two halves of the output become silu(first) * second.
+    """
+
+    def __init__(self, inputs: int, outputs: int | Mapping[str, int], bias: bool = False, gated: bool = False) -> None:
+        super().__init__()
+        self.parts = None if isinstance(outputs, int) else dict(outputs)
+        size = outputs if isinstance(outputs, int) else sum(outputs.values())
+        self.weight = parameter(size, inputs)
+        self.bias = parameter(size) if bias else None
+        self.gated = gated
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]."""
+        return linear(x, self.weight, self.bias, self.gated)
+
+
+@register_layer("gated_mlp")
+class GatedMLP(Layer):
+    def __init__(self, hidden_size: int, width: int, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_up_proj = Linear(hidden_size, {"gate_proj": width, "up_proj": width}, bias, gated=True)
+        self.down_proj = Linear(width, hidden_size, bias)
+
+    def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
+        """down(silu(gate x) * up x). It takes the batch only to stand where an MoE layer can."""
+        return self.down_proj(self.gate_up_proj(x))
+
+
+@register_layer("rms_norm")
+class RMSNorm(Layer):
+    def __init__(self, size: int, eps: float, residual_scale: float = 1.0) -> None:
+        super().__init__()
+        self.weight = parameter(size, fill=1.0)
+        self.eps, self.residual_scale = eps, residual_scale
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Normalise x. Given `residual`, add x (times residual_scale) to it in place, and normalise that instead."""
+        return rms_norm(x, self.weight, self.eps, residual, self.residual_scale)

@@ -1,0 +1,64 @@
+"""Where a checkpoint's tensors go in a module.
+
+A layer that stores several tensors in one parameter says so here, once, and every model that uses it can load.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one checkpoint tensor of `shape`: a view of a parameter, with as many elements."""
+
+    view: Tensor
+    shape: tuple[int, ...]
+    either_way: bool = False  # published both as it is and transposed
+
+    @classmethod
+    def of(cls, view: Tensor) -> Slot:
+        return cls(view, tuple(view.shape))
+
+    def write(self, tensor: Tensor) -> None:
+        self.view.copy_(tensor.to(self.view.device).reshape(self.view.shape))
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Another way to fill some slots: one tensor of `shape` that holds their rows, one slot after the other."""
+
+    parts: tuple[str, ...]
+    shape: tuple[int, ...]
+
+
+Slots = dict[str, Slot | Joined]
+
+
+def slots_of(module: nn.Module) -> Slots:
+    """A module's slots by name: what its `checkpoint_slots()` says, or else its parameters and its children's slots."""
+    if declared := getattr(module, "checkpoint_slots", None):
+        return declared()
+    slots: Slots = {name: Slot.of(value.data) for name, value in module.named_parameters(recurse=False)}
+    for name, child in module.named_children():
+        if parts := getattr(child, "parts", None):  # Checkpoints name a fused layer's parts as its siblings.
+            for kind, value in child.named_parameters():
+                slots |= split_rows(f"{name}.{kind}", value.data, {f"{part}.{kind}": n for part, n in parts.items()})
+        else:
+            slots |= prefixed(f"{name}.", slots_of(child))
+    return slots
+
+
+def split_rows(name: str, view: Tensor, rows: dict[str, int]) -> Slots:
+    """Slots for consecutive rows of `view`, and `name` for all of them together."""
+    parts = {part: Slot.of(piece) for part, piece in zip(rows, view.split(list(rows.values())), strict=True)}
+    return {**parts, name: Joined(tuple(rows), tuple(view.shape))}
+
+
+def prefixed(prefix: str, slots: Slots) -> Slots:
+    return {
+        prefix + name: slot if isinstance(slot, Slot) else Joined(tuple(prefix + p for p in slot.parts), slot.shape)
+        for name, slot in slots.items()
+    }

@@ -1,0 +1,130 @@
+"""From a checkpoint's tensor names to a module's slots, with every mismatch found before a byte is read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_executor.layers.slots import Joined, Slot, Slots
+from model_executor.types.errors import CheckpointError
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    """How a layout differs from the module's own names. Patterns are regular expressions, found anywhere in a name."""
+
+    rename: Mapping[str, str] = field(default_factory=dict)  # substitutions, applied in order
+    ignore: tuple[str, ...] = ()  # renamed tensors that the model does not use
+    transposed: tuple[str, ...] = ()  # renamed matrices that are stored [in, out]
+
+    def __or__(self, other: WeightMap) -> WeightMap:
+        return WeightMap(
+            {**self.rename, **other.rename}, self.ignore + other.ignore, self.transposed + other.transposed
+        )
+
+    def target(self, key: str) -> str:
+        for pattern, replacement in self.rename.items():
+            key = re.sub(pattern, replacement, key)
+        return key
+
+
+#: Paddle stores every linear layer [in, out], and calls gate and up, in this order, `up_gate_proj`.
+PADDLE = WeightMap(rename={r"up_gate_proj": "gate_up_proj"}, transposed=(r"(_proj|lm_head|\bgate)\.weight(_1)?$",))
+
+
+class LoadPlan:
+    """Which tensor fills which slots. Making one fails unless each slot is filled exactly once, by the right shape."""
+
+    def __init__(
+        self, slots: Slots, weight_map: WeightMap, shapes: Mapping[str, tuple[int, ...]], prefix: str = ""
+    ) -> None:
+        """`prefix` is put before the name of a missing tensor where the checkpoint gives no hint of its own."""
+        self._slots = {name: slot for name, slot in slots.items() if isinstance(slot, Slot)}
+        self.steps: dict[str, tuple[tuple[str, ...], bool]] = {}  # key -> slot names, and whether to transpose
+        filled_by: dict[str, str] = {}
+        unused = []
+        for key, shape in shapes.items():
+            name = weight_map.target(key)
+            if _matches(weight_map.ignore, name):
+                continue
+            if (slot := slots.get(name)) is None:
+                unused.append(key)
+                continue
+            parts = slot.parts if isinstance(slot, Joined) else (name,)
+            self.steps[key] = parts, _orient(key, shape, slot, _matches(weight_map.transposed, name))
+            for part in parts:
+                if filled_by.setdefault(part, key) != key:
+                    raise CheckpointError(f"The checkpoint gives the same weights as {filled_by[part]} and as {key}.")
+
+        problems = []
+        if missing := [name for name in self._slots if name not in filled_by]:
+            problems.append(f"lacks {_some(_as_keys(missing, filled_by, prefix))}")
+        if unused:
+            problems.append(f"holds {_some(unused)}, which the model has no place for")
+        if problems:
+            raise CheckpointError(f"The checkpoint {', and '.join(problems)}. Do the config and the weights match?")
+
+    def write(self, key: str, tensor: Tensor) -> None:
+        parts, transpose = self.steps[key]
+        slots = [self._slots[part] for part in parts]
+        tensor = tensor.to(slots[0].view.device)
+        pieces = (tensor.T if transpose else tensor).reshape(-1).split([slot.view.numel() for slot in slots])
+        for slot, piece in zip(slots, pieces, strict=True):
+            slot.write(piece)
+
+
+def as_weight(key: str, value: Any) -> Tensor:
+    """A tensor or numpy array as a floating-point tensor. Paddle stores bfloat16 bits under the type uint16."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.name == "bfloat16":  # ml_dtypes' type, which torch does not know
+            value = value.view(np.uint16)
+        if value.dtype.kind in "fu":  # torch takes no foreign byte order, negative stride or read-only memory.
+            value = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+    dtype = getattr(value, "dtype", type(value).__name__)
+    if not isinstance(value, Tensor) or dtype not in (*_PLAIN_FLOATS, torch.uint16):
+        raise CheckpointError(f"{key} is stored as {dtype}. Only unquantised floating-point tensors are implemented.")
+    return value.view(torch.bfloat16) if dtype == torch.uint16 else value.detach()
+
+
+def _matches(patterns: Iterable[str], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def _orient(key: str, shape: tuple[int, ...], slot: Slot | Joined, transposed: bool) -> bool:
+    """Whether to transpose. The layout decides, since a square matrix cannot tell."""
+    transposed = transposed and len(slot.shape) == 2
+    expected = slot.shape[::-1] if transposed else slot.shape
+    if shape == expected:
+        return transposed
+    if isinstance(slot, Slot) and slot.either_way and shape == expected[::-1]:
+        return not transposed
+    raise CheckpointError(f"{key} has shape {list(shape)}, but the config makes it {list(expected)}.")
+
+
+def _as_keys(missing: list[str], filled_by: Mapping[str, str], prefix: str) -> list[str]:
+    """Slot names as this checkpoint would spell them, judging by the same tensor of another layer or expert."""
+    examples = {_NUMBER.sub("", name): key for name, key in filled_by.items()}
+    prefixes = {name.split(".")[0]: key.removesuffix(name) for name, key in filled_by.items() if key.endswith(name)}
+    prefix, keys = prefixes.get("layers", prefix), []
+    for name in missing:
+        pieces, numbers = _NUMBER.split(examples.get(_NUMBER.sub("", name), "")), _NUMBER.findall(name)
+        if 0 < len(pieces) - 1 <= len(numbers):
+            keys.append(
+                "".join(piece + number for piece, number in zip(pieces[:-1], numbers, strict=False)) + pieces[-1]
+            )
+        else:
+            keys.append(prefixes.get(name.split(".")[0], "" if name.startswith("lm_head") else prefix) + name)
+    return list(dict.fromkeys(keys))
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")

@@ -1,0 +1,41 @@
+"""Give a model that was built on the meta device its memory and its weights."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from model_executor.layers.slots import Slot, slots_of
+from model_executor.layers.weight_map import LoadPlan, WeightMap
+from model_executor.loaders.tensors import TensorSource
+
+
+def load_weights(model: nn.Module, source: TensorSource, weight_map: WeightMap, device: torch.device) -> None:
+    LoadPlan(slots_of(model), weight_map, source.shapes)  # A mismatch is reported before any memory is taken.
+    _allocate(model, device)
+    plan = LoadPlan(slots_of(model), weight_map, source.shapes)
+    tensors = source.read(plan.steps)
+    for key, tensor in tqdm(tensors, "Loading weights", len(plan.steps), leave=False, delay=2, disable=None):
+        plan.write(key, tensor)
+
+
+def randomize_weights(model: nn.Module, device: torch.device) -> None:
+    """Matrices N(0, 0.02), norms 1 and biases 0, made on the device, the same every time."""
+    _allocate(model, device)
+    generator = torch.Generator(device).manual_seed(0)
+    for name, slot in slots_of(model).items():
+        if not isinstance(slot, Slot):
+            continue
+        if name.endswith("bias") or len(slot.shape) == 1:
+            slot.view.fill_(0 if name.endswith("bias") else 1)
+        else:
+            slot.view.normal_(0, 0.02, generator=generator)
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps the values of buffers."""
+    for module in model.modules():
+        for name, value in module.named_parameters(recurse=False):
+            setattr(module, name, nn.Parameter(torch.empty_like(value, device=device), requires_grad=False))
+    model.to(device)

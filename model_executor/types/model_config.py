@@ -1,0 +1,53 @@
+"""The shape of a decoder, read from config.json."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from model_executor.types.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What all families share. `config["key"]` reads any other field of the text model's config."""
+
+    raw: Mapping[str, Any]  # all of config.json, in transformers' current spelling
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_eps: float
+    tied_head: bool
+    rope: Mapping[str, Any]  # transformers' rope_parameters
+
+    # What a family may set in its `read_config`.
+    rope_interleaved: bool = False  # rotate adjacent pairs instead of the two halves of a head
+    rope_axes: tuple[int, ...] | None = None  # 3-D RoPE: the position axis that each frequency takes
+    attention_scale: float | None = None  # None is 1 / sqrt(head_dim)
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @property
+    def position_axes(self) -> int:
+        return 1 if self.rope_axes is None else 3
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = (self.raw.get("text_config") or self.raw).get(key)
+        return default if value is None else value
+
+    def __getitem__(self, key: str) -> Any:
+        if (value := self.get(key)) is None:
+            raise CheckpointError(f"config.json has no {key!r}, which this architecture needs.")
+        return value
+
+    def require(self, key: str, *implemented: Any) -> None:
+        """Refuse a config that gives `key` a value we do not implement."""
+        if (value := self.get(key)) is not None and value not in implemented:
+            supported = " or ".join(map(repr, implemented)) or "null"
+            raise CheckpointError(f"config.json sets {key} to {value!r}, but only {supported} is implemented.")

@@ -1,0 +1,82 @@
+"""A sequence in the KV cache, a request on its way through the engine, and one step's share of either."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+from model_executor.types.params import LogitsProcessor, Sampling
+from model_executor.types.prompt import ModelInputs
+from model_executor.types.results import FinishReason, Logprobs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(eq=False, kw_only=True)
+class CachedSequence(ModelInputs):
+    """Model inputs that grow, and the cache pages of their first `computed` positions."""
+
+    pages: array[int] = field(default_factory=lambda: array("i"))
+    computed: int = 0  # counts the passes that are still running on the device
+    pending_row: int | None = None  # The next token is this row of the last draw, and still on the device.
+    position_shift: int = 0  # RoPE position minus index, past the end of `positions`
+
+
+class RowReader(Protocol):
+    """Something that wants the hidden states of positions [next, end), each once, in order."""
+
+    next: int
+    end: int
+
+    def read(self, rows: Tensor) -> None:
+        """Take the rows from position `next` on. They are overwritten by the next step."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Request(CachedSequence):
+    """`token_ids` holds the prompt and then the output. Without `sampling`, only `readers` take anything from it."""
+
+    prompt_length: int
+    max_length: int  # of prompt and output together
+    sampling: Sampling | None = None
+    end_tokens: frozenset[int] = frozenset()
+    key: int = 0  # 64 bits that decide its random draws
+    processors: tuple[LogitsProcessor, ...] = ()
+    readers: tuple[RowReader, ...] = ()
+
+    page_salts: dict[int, bytes] = field(default_factory=dict)  # what decides a page's content besides its tokens
+    page_keys: list[bytes] = field(default_factory=list)
+    published: int = 0  # pages that were offered to the prefix cache
+    cached_tokens: int | None = None  # None until it is first scheduled
+
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    @property
+    def known(self) -> int:
+        """Positions whose input exists, on the host or on the device."""
+        return len(self.token_ids) + (self.pending_row is not None)
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - self.prompt_length
+
+    @property
+    def skippable(self) -> int:
+        """Leading positions whose hidden states nobody needs, so that the prefix cache may supply them."""
+        return min([self.known - 1, *(reader.next for reader in self.readers if reader.next < reader.end)])
+
+
+S = TypeVar("S", bound=CachedSequence, covariant=True)
+
+
+@dataclass(slots=True)
+class Chunk(Generic[S]):
+    """Positions [start, end) of a sequence, to be fed in one pass."""
+
+    sequence: S
+    start: int
+    end: int
