@@ -1,0 +1,69 @@
+"""config.json, in any spelling that transformers has used, to a `ModelConfig`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from model_executor.types.errors import CheckpointError
+from model_executor.types.model_config import ModelConfig
+
+
+def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
+    if quantization := given.get("quantization_config"):
+        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
+        raise CheckpointError(f"config.json has a quantization_config ({method}), which is not implemented.")
+    raw = _with_defaults(given)
+    text = raw.get("text_config") or raw
+
+    def size(key: str, default: int | None = None) -> int:
+        value = default if text.get(key) is None else text[key]
+        if type(value) is not int or value < 1:
+            raise CheckpointError(f"config.json must give {key} as a whole number above 0, but it is {value!r}.")
+        return value
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    rope = {
+        "rope_theta": text.get("rope_theta", 10000.0),
+        **(text.get("rope_parameters") or text.get("rope_scaling") or {}),
+    }
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    max_positions = size("max_position_embeddings")
+    if rope["rope_type"] == "yarn" and rope.get("factor"):  # Users add YaRN to a config without raising its limit.
+        original = rope.setdefault("original_max_position_embeddings", max_positions)
+        max_positions = max(max_positions, int(original * rope["factor"]))
+    config = ModelConfig(
+        raw=raw,
+        vocab_size=size("vocab_size"),
+        hidden_size=hidden,
+        num_layers=size("num_hidden_layers"),
+        num_heads=heads,
+        num_kv_heads=size("num_key_value_heads", heads),
+        head_dim=size("head_dim", hidden // heads),
+        max_positions=max_positions,
+        norm_eps=text.get("rms_norm_eps", text.get("layer_norm_eps", 1e-6)),
+        tied_head=bool(raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
+        rope=rope,
+    )
+    if heads % config.num_kv_heads:
+        raise CheckpointError(f"config.json: num_key_value_heads ({config.num_kv_heads}) must divide {heads} heads.")
+    return config
+
+
+def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Where transformers knows the model type, its config class supplies absent fields and today's spelling."""
+    from transformers import CONFIG_MAPPING  # slow to import
+
+    raw = copy.deepcopy(dict(given))
+    if "torch_dtype" in raw:
+        raw.setdefault("dtype", raw.pop("torch_dtype"))
+    if raw.get("model_type") not in CONFIG_MAPPING:
+        return raw
+    try:
+        config = CONFIG_MAPPING[raw["model_type"]](**raw)
+    except Exception as error:  # Its validators raise several types.
+        raise CheckpointError(f"config.json is not a valid {raw['model_type']} config: {error}") from error
+    known = config.to_dict()
+    aliases = {alias: known[name] for alias, name in config.attribute_map.items() if name in known}
+    return aliases | known

@@ -1,0 +1,36 @@
+"""Qwen3, dense and MoE: each query and key head is normalised before RoPE."""
+
+from torch import nn
+
+from model_executor.layers import Attention, DecoderLayer, GatedMLP, TextMoE
+from model_executor.models.base import CausalLM
+from model_executor.registry import register_model
+from model_executor.types.model_config import ModelConfig
+
+
+@register_model("Qwen3ForCausalLM")
+class Qwen3(CausalLM):
+    def build_layer(self, config: ModelConfig, index: int) -> DecoderLayer:
+        config.require("dual_chunk_attention_config")
+        bias = config.get("attention_bias", False)
+        attention = Attention(config, index, qkv_bias=bias, o_bias=bias, qk_norm=True)
+        return DecoderLayer(config, attention, self.build_mlp(config, index))
+
+    def build_mlp(self, config: ModelConfig, index: int) -> nn.Module:
+        return GatedMLP(config.hidden_size, config["intermediate_size"])
+
+
+@register_model("Qwen3MoeForCausalLM")
+class Qwen3MoE(Qwen3):
+    def build_mlp(self, config: ModelConfig, index: int) -> nn.Module:
+        experts = config["num_experts"]
+        if not experts or index in config.get("mlp_only_layers", ()) or (index + 1) % config["decoder_sparse_step"]:
+            return super().build_mlp(config, index)
+        return TextMoE(
+            config.hidden_size,
+            config["moe_intermediate_size"],
+            experts,
+            config["num_experts_per_tok"],
+            correction_bias=False,
+            norm_min=0.0 if config["norm_topk_prob"] else None,
+        )
