@@ -1,0 +1,88 @@
+"""The model, its KV cache, and the forward pass over a step's chunks."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from model_executor.models import CausalLM
+from model_executor.runner.graphs import DecodeGraphs
+from model_executor.runner.inputs import InputBuffer
+from model_executor.types.batch import PAGE_SIZE
+from model_executor.types.prompt import Span
+from model_executor.types.request import CachedSequence, Chunk
+from model_executor.types.settings import Settings
+
+
+class ModelRunner:
+    """Starts with only the scratch page, which is all that a dummy run needs, and is given its cache afterwards."""
+
+    def __init__(self, model: CausalLM, settings: Settings, max_length: int) -> None:
+        self.model, self.max_length = model, max_length
+        self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
+        self.max_tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * max_length)
+        self.max_sequences = min(settings.max_num_seqs, self.max_tokens)
+        axes = model.config.position_axes
+        self.inputs = InputBuffer(self.max_tokens, self.max_sequences, max_length, axes, self.device)
+        self.graphs: DecodeGraphs | None = None
+        self._padding = Chunk(CachedSequence(token_ids=[0], pages=array("i", [0])), 0, 1)
+        self._allocate(pages=0)
+
+    @property
+    def page_bytes(self) -> int:
+        return self._cache[:, :, :PAGE_SIZE].numel() * self.dtype.itemsize
+
+    def allocate_cache(self, pages: int) -> None:
+        """Graphs hold the cache's address, so they start only now."""
+        self._allocate(pages)
+        if self.device.type == "cuda":
+            self.graphs = DecodeGraphs(self.model, self.max_sequences)
+
+    def _allocate(self, pages: int) -> None:
+        config = self.model.config
+        shape = (config.num_layers, 2, (pages + 1) * PAGE_SIZE, config.num_kv_heads, config.head_dim)
+        self._cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self._layer_caches = [(keys, values) for keys, values in self._cache]
+
+    def copy_page(self, source: int, target: int) -> None:
+        pages = self._cache.unflatten(2, (-1, PAGE_SIZE))
+        pages[:, :, target] = pages[:, :, source]
+
+    def encode_media(self, chunk: Chunk[CachedSequence]) -> None:
+        """Make the rows of the images that this chunk is the first to need."""
+        for span in _spans_in(chunk):
+            if span.rows is None and span.media is not None:
+                span.rows = self.model.encode_media(**span.media)
+
+    def forward(self, chunks: Sequence[Chunk[CachedSequence]], *, graphed: bool = True) -> Tensor:
+        """Hidden states [rows, hidden] of the chunks, one-row chunks first. The next call may overwrite them."""
+        graphs = self.graphs if graphed and chunks[-1].end - chunks[-1].start == 1 else None
+        padding = [self._padding] * (graphs.padded(len(chunks)) - len(chunks)) if graphs else []
+        token_ids, batch = self.inputs.pack([*chunks, *padding], self._layer_caches)
+        if batch.token_types is not None:  # The graphs leave the image experts out.
+            graphs = None
+        out = graphs.embeds[: len(token_ids)] if graphs else None
+        embeds = torch.index_select(self.model.embed_tokens.weight, 0, token_ids, out=out)
+        row = 0
+        for chunk in chunks:
+            if chunk.sequence.spans:
+                _insert_spans(embeds, row, chunk)
+            row += chunk.end - chunk.start
+        return (graphs.run(batch) if graphs else self.model(embeds, batch))[:row]
+
+
+def _spans_in(chunk: Chunk[CachedSequence]) -> Iterator[Span]:
+    return (span for span in chunk.sequence.spans if span.start < chunk.end and chunk.start < span.end)
+
+
+def _insert_spans(embeds: Tensor, row: int, chunk: Chunk[CachedSequence]) -> None:
+    for span in _spans_in(chunk):
+        assert span.rows is not None
+        start, end = max(span.start, chunk.start), min(span.end, chunk.end)
+        target = embeds[row + start - chunk.start : row + end - chunk.start]
+        target.copy_(span.rows[start - span.start : end - span.start])
+        if span.media is not None and end == span.end:
+            span.rows = None

@@ -1,0 +1,38 @@
+"""What a generating request may want from its hidden states besides the next token."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from model_executor.models import CausalLM
+from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
+from model_executor.runner.transfer import Fence, upload
+from model_executor.types.results import Logprobs
+
+
+class PromptLogprobs:
+    def __init__(self, model: CausalLM, prompt: list[int], count: int) -> None:
+        self.next, self.end = 0, len(prompt) - 1
+        self.rows: list[Logprobs | None] = [None]
+        self._model, self._prompt, self._count = model, np.array(prompt), count
+
+    def read(self, rows: Tensor) -> None:
+        following = upload(self._prompt[self.next + 1 : self.next + 1 + len(rows)], rows.device)
+        groups = [
+            LogprobRows(self._model.logits(hidden.clone()), tokens, [self._count] * len(tokens))
+            for hidden, tokens in zip(rows.split(ROWS_AT_ONCE), following.split(ROWS_AT_ONCE), strict=True)
+        ]
+        Fence(rows.device).wait()
+        self.rows += [row for group in groups for row in group.read()]
+
+
+class HiddenStates:
+    """Gathered on the host, so that they take nothing from the device's memory plan."""
+
+    def __init__(self, end: int) -> None:
+        self.next, self.end = 0, end
+        self.parts: list[Tensor] = []
+
+    def read(self, rows: Tensor) -> None:
+        self.parts.append(rows.to("cpu", copy=True))

@@ -1,0 +1,115 @@
+"""Continuous batching, first come, first served.
+
+There is no prefill or decode phase. A step closes the gap between each request's known and computed positions as far
+as the token budget goes, which covers decoding, chunked prefill and resuming after preemption alike.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections import OrderedDict
+from hashlib import sha256
+
+from model_executor.scheduler.pages import PagePool
+from model_executor.types.batch import PAGE_SIZE, pages_for
+from model_executor.types.request import Chunk, Request
+from model_executor.types.settings import Settings
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, settings: Settings) -> None:
+        self.pool, self._settings = pool, settings
+        # Dicts serve as ordered sets, so that any request leaves in constant time.
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}
+        self.preemptions = 0
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def schedule(self) -> list[Chunk[Request]]:
+        chunks: list[Chunk[Request]] = []
+        budget, preemptions = self._settings.max_num_batched_tokens, self.preemptions
+        for request in list(self.running):
+            known = request.known
+            # A request's last token is drawn but never fed.
+            wants_more = request.computed < known and (request.pending_row is None or known < request.max_length)
+            if budget and wants_more and request in self.running and self._grow(request, known):
+                budget -= self._advance(request, known, budget, chunks)
+        while self.waiting and budget and len(self.running) < self._settings.max_num_seqs:
+            request = next(iter(self.waiting))
+            if self.preemptions > preemptions or not self._admit(request):
+                break
+            budget -= self._advance(request, request.known, budget, chunks)
+        return chunks
+
+    def publish(self, chunk: Chunk[Request]) -> None:
+        """Offer the pages that a finished pass has filled to the prefix cache."""
+        request = chunk.sequence
+        if self._settings.prefix_caching:
+            while request.published < min(chunk.end, request.computed) // PAGE_SIZE:
+                self.pool.publish(request.pages[request.published], self._page_key(request, request.published))
+                request.published += 1
+
+    def remove(self, request: Request, *, tainted: bool = False) -> None:
+        """Take a request's pages back. Tainted ones may hold NaN, and leave the prefix cache too."""
+        if tainted:
+            self.pool.forget(request.pages)
+        self.running.pop(request, None)
+        self.waiting.pop(request, None)
+        self.pool.release(request.pages)
+        del request.pages[:]
+        request.computed = request.published = 0
+
+    def preempt_newest(self) -> None:
+        """The request keeps its output, and will compute again whatever the prefix cache has lost by then."""
+        request = next(reversed(self.running))
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.preemptions += 1
+
+    def _advance(self, request: Request, known: int, budget: int, chunks: list[Chunk[Request]]) -> int:
+        start = request.computed
+        request.computed = min(known, start + budget)
+        chunks.append(Chunk(request, start, request.computed))
+        return request.computed - start
+
+    def _grow(self, request: Request, known: int) -> bool:
+        """Find the page that a new token needs, at the cost of newer requests. False if this one had to give way."""
+        if known > len(request.pages) * PAGE_SIZE:
+            while not self.pool.free:
+                self.preempt_newest()
+                if request not in self.running:
+                    return False
+            request.pages.extend(self.pool.allocate(1))
+        return True
+
+    def _admit(self, request: Request) -> bool:
+        """Start a request only with pages for all its known tokens, so that a prompt never stalls half-way."""
+        found: list[int] = []
+        for index in range(request.skippable // PAGE_SIZE if self._settings.prefix_caching else 0):
+            if (page := self.pool.find(self._page_key(request, index))) is None:
+                break
+            found.append(page)
+        fresh = pages_for(request.known) - len(found)
+        if fresh + sum(not self.pool.holders(page) for page in found) > self.pool.free:
+            return False
+        self.pool.hold(found)
+        request.pages.extend(found + self.pool.allocate(fresh))
+        request.published, request.computed = len(found), len(found) * PAGE_SIZE
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+        del self.waiting[request]
+        self.running[request] = None
+        return True
+
+    def _page_key(self, request: Request, index: int) -> bytes:
+        """A hash of everything up to the end of this page. Pages are asked for in order."""
+        keys = request.page_keys
+        if index == len(keys):
+            tokens = array("i", request.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]).tobytes()
+            keys.append(
+                sha256((keys[-1] if keys else bytes(32)) + tokens + request.page_salts.get(index, b"")).digest()
+            )
+        return keys[index]
