@@ -1,0 +1,32 @@
+"""A small, fast, exact inference engine for dense and mixture-of-experts models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from model_executor.registry import register_layer, register_model
+from model_executor.types.errors import CacheFullError, CheckpointError, ConfigError, ModelExecutorError, RequestError
+from model_executor.types.params import SamplingParams
+from model_executor.types.prompt import Prompt
+
+if TYPE_CHECKING:
+    from model_executor.engine.api import Runner
+
+__all__ = [
+    "CacheFullError",
+    "CheckpointError",
+    "ConfigError",
+    "ModelExecutorError",
+    "Prompt",
+    "RequestError",
+    "Runner",
+    "SamplingParams",
+    "register_layer",
+    "register_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """`Runner` brings in torch, which takes seconds that `--help` should not."""
+    if name == "Runner":
+        return import_module("model_executor.engine.api").Runner
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 
 import pytest
@@ -16,3 +18,27 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(family, **config_changes) -> (folder, the transformers model that wrote it). Treat both as read-only."""
+    from tests import tiny
+
+    @functools.cache
+    def save(family, **changes):
+        folder, reference = tmp_path_factory.mktemp(family), tiny.build(family, **changes)
+        reference.save_pretrained(folder)
+        return folder, reference
+
+    return save
+
+
+@pytest.fixture
+def start():
+    """Makes small runners, by default on the CPU, and closes them after the test."""
+    from model_executor import Runner
+
+    with contextlib.ExitStack() as stack:
+        defaults = {"device": "cpu", "warmup": False, "max_num_seqs": 16, "kv_cache_tokens": 4096}
+        yield lambda model, **settings: stack.enter_context(Runner(model=model, **defaults | settings))

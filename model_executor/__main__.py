@@ -1,0 +1,3 @@
+from model_executor.cli import main
+
+raise SystemExit(main())

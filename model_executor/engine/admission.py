@@ -1,0 +1,129 @@
+"""Makes requests. All that can be wrong with one is found here, before it can disturb another."""
+
+from __future__ import annotations
+
+import secrets
+from collections import defaultdict
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from model_executor.engine.grammar import Grammars
+from model_executor.models import CausalLM
+from model_executor.runner.readers import HiddenStates, PromptLogprobs
+from model_executor.types.batch import PAGE_SIZE
+from model_executor.types.errors import CheckpointError, RequestError
+from model_executor.types.params import Sampling, SamplingParams, generation_defaults, resolve_sampling
+from model_executor.types.prompt import ModelInputs, Span
+from model_executor.types.request import Request, RowReader
+from model_executor.types.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Admission:
+    def __init__(
+        self,
+        model: CausalLM,
+        tokenizer: PreTrainedTokenizerBase | None,
+        settings: Settings,
+        generation_config: Mapping[str, Any],
+        limits: Mapping[str, int],
+    ) -> None:
+        """`limits` are the bounds on a request's length, by the name of the setting behind each."""
+        self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self._limit_name, self.max_length = min(limits.items(), key=lambda limit: limit[1])
+        self._defaults = settings.sampling, generation_defaults(generation_config)
+        self._eos = _end_tokens(generation_config, model, tokenizer)
+        self._grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
+
+    def sampling(self, params: object) -> Sampling:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"params must be SamplingParams, not {type(params).__name__}.")
+        sampling, vocab = resolve_sampling(params or SamplingParams(), *self._defaults), self._model.config.vocab_size
+        for name, tokens in (("stop_token_ids", sampling.stop_token_ids), ("logit_bias", sampling.logit_bias)):
+            if max(tokens, default=0) >= vocab:
+                raise RequestError(f"{name} holds the token id {max(tokens)}, but the vocabulary has {vocab} tokens.")
+        for name, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
+            if (count or 0) > vocab:
+                raise RequestError(f"{name} is {count}, but the vocabulary has only {vocab} tokens.")
+        if sampling.stop and self._tokenizer is None:
+            raise RequestError("stop strings need a tokenizer, and the model's folder has none. Use stop_token_ids.")
+        return sampling
+
+    def generation(self, inputs: ModelInputs, sampling: Sampling) -> Request:
+        """An output that reaches the length limit ends there, with the reason "length"."""
+        request = self.request(inputs, reserve=1)
+        request.sampling = sampling
+        request.max_length = min(request.prompt_length + (sampling.max_new_tokens or self.max_length), self.max_length)
+        request.end_tokens = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos)
+        seeded = None if sampling.seed is None else sha256(hex(sampling.seed).encode()).digest()[:8]
+        request.key = int.from_bytes(seeded or secrets.token_bytes(8))
+        grammar = None if sampling.json_schema is None else self._grammars.processor(sampling.json_schema)
+        request.processors = tuple(each for each in (sampling.logits_processor, grammar) if each is not None)
+        readers: list[RowReader] = []
+        if sampling.prompt_logprobs is not None:
+            readers.append(PromptLogprobs(self._model, inputs.token_ids, sampling.prompt_logprobs))
+        if sampling.return_hidden_states:
+            readers.append(HiddenStates(request.max_length))
+        request.readers = tuple(readers)
+        return request
+
+    def request(self, inputs: ModelInputs, reserve: int = 0) -> Request:
+        """A request that only computes its prompt, which must leave `reserve` positions free."""
+        length = len(inputs.token_ids)
+        if length + reserve > self.max_length:
+            raise RequestError(
+                f"The prompt is too long: it has {length} tokens{' and needs room for one more' if reserve else ''}, "
+                f"but {self._limit_name} is {self.max_length}. Shorten it, or raise that setting."
+            )
+        return Request(
+            **vars(inputs),
+            prompt_length=length,
+            max_length=length,
+            position_shift=0 if inputs.positions is None else int(inputs.positions.max()) + 1 - length,
+            page_salts=_page_salts(inputs) if self._settings.prefix_caching else {},
+        )
+
+
+def _end_tokens(
+    generation_config: Mapping[str, Any], model: CausalLM, tokenizer: PreTrainedTokenizerBase | None
+) -> frozenset[int]:
+    """From the first of generation_config.json, config.json and the tokenizer that names any."""
+    config = model.config
+    sources = (
+        generation_config.get("eos_token_id"),
+        config.raw.get("eos_token_id"),
+        config.get("eos_token_id"),
+        getattr(tokenizer, "eos_token_id", None),
+    )
+    given: Any = next((source for source in sources if source is not None), [])
+    tokens = given if isinstance(given, list) else [given]
+    if not all(type(token) is int for token in tokens):
+        raise CheckpointError(f"The checkpoint's eos_token_id is {given!r}, but must be a token id or a list of them.")
+    return frozenset(token for token in tokens if 0 <= token < config.vocab_size)
+
+
+def _page_salts(inputs: ModelInputs) -> dict[int, bytes]:
+    """A page's key covers all pages before it, so a span is mixed only into the page where it starts."""
+    salts: defaultdict[int, bytes] = defaultdict(bytes)
+    for span in inputs.spans:
+        salts[span.start // PAGE_SIZE] += _digest(span)
+    if inputs.token_types is not None:
+        for page in np.unique(np.flatnonzero(inputs.token_types) // PAGE_SIZE).tolist():
+            types = inputs.token_types[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+            salts[page] += types.astype(np.uint8).tobytes().ljust(PAGE_SIZE, b"\0")
+    return dict(salts)
+
+
+def _digest(span: Span) -> bytes:
+    digest = sha256(f"{span.start}:{span.end}".encode())
+    for name, tensor in span.media.items() if span.media else [("rows", span.rows)]:
+        assert tensor is not None
+        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()

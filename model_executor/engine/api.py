@@ -1,0 +1,180 @@
+"""`Runner`: the Python interface."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from model_executor.engine import generation
+from model_executor.engine.chat import chat_prompt
+from model_executor.engine.session import Session, TokenIds, step_sessions
+from model_executor.engine.startup import Parts, start
+from model_executor.types.errors import RequestError
+from model_executor.types.params import SamplingParams
+from model_executor.types.prompt import ModelInputs, Prompt
+from model_executor.types.request import Request
+from model_executor.types.results import DummyRun, Piece, Result
+from model_executor.types.settings import load_settings
+from model_executor.types.values import is_whole
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+PromptLike = str | Sequence[int] | Prompt
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Runner:
+    """A loaded model that serves requests, from any number of threads. Its keywords are the YAML's keys."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        state_dict: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`state_dict` gives the weights from memory, under the names that the checkpoint would have."""
+        self.settings = load_settings(None, {"model": model, **settings})
+        self._open: Parts | None = start(self.settings, state_dict)
+        self.warmup_report: list[DummyRun] = self._open.warmup.report
+
+    @classmethod
+    def from_yaml(
+        cls, path: str | os.PathLike[str], *, state_dict: Mapping[str, Any] | None = None, **overrides: Any
+    ) -> Self:
+        """Keywords override the file. A model folder or a hub id will do for `path` too."""
+        return cls(state_dict=state_dict, **vars(load_settings(path, overrides)))
+
+    @property
+    def _parts(self) -> Parts:
+        if self._open is None:
+            raise RequestError("The runner is closed. Make a new one.")
+        return self._open
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self._parts.tokenizer
+
+    def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Result]:
+        """One result a prompt, in order. If any prompt is bad, this raises before anything has run."""
+        return self._generate(_as_prompts(prompts), params, self._parts.prompts.read)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answer one conversation of OpenAI-style messages, or each of a list of them."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations = list(messages) if several else [messages]
+        return self._generate(conversations, params, lambda each: self._read_chat(each, chat_template_kwargs))
+
+    def stream(
+        self,
+        prompt: PromptLike | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Piece, None, None]:
+        """Yield the answer to a prompt or a conversation as it grows. Dropping the iterator aborts the request."""
+        parts = self._parts
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        inputs = self._read_chat(prompt, chat_template_kwargs) if is_chat else parts.prompts.read(prompt)
+        request = parts.admission.generation(inputs, parts.admission.sampling(params))
+        return generation.stream(parts.engine, parts.tokenizer, request)
+
+    def session(self) -> Session:
+        """An empty KV cache for a loop that the caller drives."""
+        return Session(self._parts.engine)
+
+    def step(
+        self,
+        sessions: Sequence[Session],
+        embeds: Sequence[Tensor] | None = None,
+        *,
+        token_ids: Sequence[TokenIds] | None = None,
+    ) -> list[Tensor]:
+        """`Session.step` for many sessions in one forward pass. On an error none of them has changed."""
+        return step_sessions(self._parts.engine, sessions, embeds, token_ids)
+
+    def warmup(self) -> list[DummyRun]:
+        """Do what `warmup: true` does at start, and return the report. The KV cache keeps its size and content."""
+        warmup = self._parts.warmup
+        with self._parts.engine.exclusive():
+            warmup.report.clear()
+            warmup.compile()
+            warmup.largest_runs()
+            warmup.capture_graphs()
+        return self.warmup_report
+
+    def dummy_sampler_run(self, requests: int) -> DummyRun:
+        """Draw a token for this many requests with the costliest options, and add the run to `warmup_report`."""
+        with self._parts.engine.exclusive():
+            return self._parts.warmup.sampler_run(self._dummy_size(requests))
+
+    def close(self) -> None:
+        """Abort what is running and free the device's memory."""
+        if self._open is not None:
+            self._open.engine.close()
+            self._open = None
+            gc.collect()
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _dummy_size(self, requests: int) -> int:
+        if not is_whole(requests) or requests < 1:
+            raise RequestError(f"A dummy run needs a whole number of requests, 1 or more, not {requests!r}.")
+        return int(requests)
+
+    def _read_chat(self, conversation: object, template_arguments: Mapping[str, Any] | None) -> ModelInputs:
+        parts = self._parts
+        prompt = chat_prompt(conversation, parts.tokenizer, parts.processor, template_arguments or {})
+        return parts.prompts.read(prompt, add_special_tokens=False)
+
+    def _generate(self, prompts: list[Any], params: Params, read: Callable[[Any], ModelInputs]) -> list[Result]:
+        parts = self._parts
+        if not isinstance(params, list | tuple):
+            options = [parts.admission.sampling(params)] * len(prompts)
+        elif len(params) == len(prompts):
+            options = [parts.admission.sampling(each) for each in params]
+        else:
+            raise RequestError(f"There are {len(prompts)} prompts but {len(params)} params. Give one, or one each.")
+        requests = _admit_each(len(prompts), lambda i: parts.admission.generation(read(prompts[i]), options[i]))
+        return generation.generate(parts.engine, parts.tokenizer, requests)
+
+
+def _as_prompts(given: Any) -> list[Any]:
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, str | bytes | Prompt | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    prompts = list(given)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def _admit_each(count: int, admit: Callable[[int], Request]) -> list[Request]:
+    requests: list[Request] = []
+    try:
+        for index in range(count):
+            requests.append(admit(index))
+    except RequestError as error:
+        if count == 1:
+            raise
+        raise RequestError(f"Prompt {len(requests)}: {error}") from error
+    return requests

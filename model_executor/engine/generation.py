@@ -1,0 +1,87 @@
+"""Waits for generating requests, and gives their results, whole or piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from model_executor.engine.core import Engine
+from model_executor.engine.text import TextStream, decode_continuation
+from model_executor.runner.readers import HiddenStates, PromptLogprobs
+from model_executor.types.request import Request
+from model_executor.types.results import Piece, Result
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@contextmanager
+def submitted(engine: Engine, requests: Mapping[Request, TextStream | None]) -> Iterator[None]:
+    """Whatever has not finished when the block is left, for any reason, is aborted."""
+    try:
+        engine.add(requests)
+        yield
+    finally:
+        for request in requests:
+            engine.abort(request)
+
+
+def run_to_end(engine: Engine, requests: Mapping[Request, TextStream | None]) -> None:
+    with submitted(engine, requests):
+        for request in requests:
+            while request.finish_reason is None:
+                engine.step()
+
+
+def generate(engine: Engine, tokenizer: PreTrainedTokenizerBase | None, requests: list[Request]) -> list[Result]:
+    # Only a stop string needs the text while the request runs.
+    texts = {each: _text_stream(tokenizer, each) if each.sampling and each.sampling.stop else None for each in requests}
+    run_to_end(engine, texts)
+    return [_result(request, text, tokenizer) for request, text in texts.items()]
+
+
+def stream(engine: Engine, tokenizer: PreTrainedTokenizerBase | None, request: Request) -> Generator[Piece, None, None]:
+    text, sent, reason = _text_stream(tokenizer, request), 0, None
+    with submitted(engine, {request: text}):
+        while reason is None:
+            if request.finish_reason is None and request.generated == sent:
+                engine.step()
+                continue
+            reason, count = request.finish_reason, request.generated
+            tokens = request.token_ids[request.prompt_length + sent : request.prompt_length + count]
+            logprobs = request.logprobs[sent:count] if _wants_logprobs(request) else None
+            sent = count
+            yield Piece(text.take() if text else None, tokens, logprobs, reason, request.error if reason else None)
+
+
+def _text_stream(tokenizer: PreTrainedTokenizerBase | None, request: Request) -> TextStream | None:
+    assert request.sampling is not None
+    return None if tokenizer is None else TextStream(tokenizer, request.token_ids, request.sampling.stop)
+
+
+def _wants_logprobs(request: Request) -> bool:
+    return request.sampling is not None and request.sampling.logprobs is not None
+
+
+def _result(request: Request, text_stream: TextStream | None, tokenizer: PreTrainedTokenizerBase | None) -> Result:
+    assert request.finish_reason is not None
+    prompt, output = request.token_ids[: request.prompt_length], request.token_ids[request.prompt_length :]
+    text = text_stream.text if text_stream else None
+    if text is None and tokenizer is not None:
+        ended = bool(output) and output[-1] in request.end_tokens
+        text = decode_continuation(tokenizer, prompt, output[:-1] if ended else output)
+    hidden = next((reader.parts for reader in request.readers if isinstance(reader, HiddenStates)), None)
+    return Result(
+        text=text,
+        token_ids=output,
+        prompt_token_ids=prompt,
+        finish_reason=request.finish_reason,
+        logprobs=request.logprobs if _wants_logprobs(request) else None,
+        prompt_logprobs=next((reader.rows for reader in request.readers if isinstance(reader, PromptLogprobs)), None),
+        hidden_states=torch.cat(hidden) if hidden else None,
+        cached_tokens=request.cached_tokens or 0,
+        error=request.error,
+    )

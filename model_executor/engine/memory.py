@@ -1,0 +1,42 @@
+"""How large the KV cache may be."""
+
+from __future__ import annotations
+
+import psutil
+import torch
+
+from model_executor.runner.model_runner import ModelRunner
+from model_executor.types.batch import PAGE_SIZE, pages_for
+from model_executor.types.errors import ConfigError
+from model_executor.types.settings import Settings
+
+GRAPH_BYTES = 256 << 20  # set aside for the CUDA graphs, which can be captured only once the cache exists
+CPU_SHARE = 0.25  # of the free memory
+
+
+def cache_pages(runner: ModelRunner, settings: Settings, working_bytes: int) -> int:
+    """`working_bytes` is what the costliest dummy run needed beyond the weights."""
+    if runner.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(runner.device)
+        room = free - working_bytes - GRAPH_BYTES
+        share = room - int(total * (1 - settings.gpu_memory_utilization))
+    else:
+        room = psutil.virtual_memory().available
+        share = int(room * CPU_SHARE)
+
+    if settings.kv_cache_tokens is not None:
+        pages = pages_for(settings.kv_cache_tokens)
+        if pages * runner.page_bytes > room:
+            raise ConfigError(
+                f"kv_cache_tokens is {settings.kv_cache_tokens}, but there is memory for only "
+                f"{max(room, 0) // runner.page_bytes * PAGE_SIZE} tokens. Lower it."
+            )
+        return pages
+    pages = min(settings.max_num_seqs * pages_for(runner.max_length), share // runner.page_bytes)
+    if pages < 1:
+        raise ConfigError(
+            f"No memory is left for the KV cache: a step needs {working_bytes / 2**30:.1f} GiB beside the weights. "
+            "Raise gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs."
+        )
+    return pages

@@ -1,0 +1,162 @@
+"""Checks a prompt in any of its forms, and turns it into model inputs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from model_executor.layers import MultimodalMoE
+from model_executor.models import CausalLM
+from model_executor.processors.base import Processor
+from model_executor.types.errors import RequestError
+from model_executor.types.prompt import ModelInputs, Prompt, Span
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MEDIA_FIELDS = ("images", "videos", "pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+
+
+class PromptReader:
+    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase | None, processor: Processor | None) -> None:
+        self._model, self._tokenizer, self._processor = model, tokenizer, processor
+        self._image_bank = any(isinstance(module, MultimodalMoE) for module in model.modules())
+
+    def read(self, given: Any, *, add_special_tokens: bool = True) -> ModelInputs:
+        prompt = Prompt(text=given) if isinstance(given, str) else given
+        if not isinstance(prompt, Prompt):
+            prompt = Prompt(token_ids=prompt)
+        if prompt.text is not None and prompt.token_ids is not None:
+            raise RequestError("A prompt has text or token_ids, not both.")
+        if prompt.embeds is not None:
+            prompt = self._with_ranges(prompt)
+        elif prompt.embed_ranges is not None:
+            raise RequestError("embed_ranges is given without embeds.")
+        if prompt.token_ids is not None:
+            prompt = replace(prompt, token_ids=checked_token_ids(self._model, prompt.token_ids))
+        else:
+            self._check_text(prompt.text)
+
+        inputs = self._lay_out(prompt, add_special_tokens)
+        if prompt.text is not None:
+            checked_token_ids(self._model, inputs.token_ids)  # A tokenizer can have more tokens than its model.
+        if prompt.embeds is not None:
+            inputs.spans = _with_embeds(inputs, prompt)
+        if prompt.token_type_ids is not None:
+            inputs.token_types = self._token_types(prompt.token_type_ids, len(inputs.token_ids))
+        return inputs
+
+    def _with_ranges(self, prompt: Prompt) -> Prompt:
+        # A copy on the host: the request may outlive the caller's tensor, and must not use the device's memory.
+        embeds = checked_embeds(self._model, prompt.embeds).to("cpu", copy=True)
+        require_finite(embeds)
+        if prompt.text is None and prompt.token_ids is None and prompt.embed_ranges is None:
+            return replace(prompt, embeds=embeds, token_ids=[0] * len(embeds), embed_ranges=[(0, len(embeds))])
+        if prompt.token_ids is None:
+            raise RequestError("embeds goes alone, or with token_ids and embed_ranges.")
+        given = (
+            [(0, len(embeds))]
+            if prompt.embed_ranges is None and len(embeds) == len(prompt.token_ids)
+            else prompt.embed_ranges
+        )
+        try:
+            ranges = [(start, end) for start, end in (_integers(pair, "embed_ranges", "iu").tolist() for pair in given)]  # type: ignore[union-attr]
+        except (TypeError, ValueError):
+            raise RequestError(
+                "embed_ranges must say which positions embeds replaces, as [(start, end), ...]."
+            ) from None
+        return replace(prompt, embeds=embeds, embed_ranges=ranges)
+
+    def _check_text(self, text: object) -> None:
+        if text is None or text == "":
+            raise RequestError("The prompt is empty. Give text, token_ids or embeds.")
+        if not isinstance(text, str):
+            raise RequestError(f"A prompt's text must be a string, not {type(text).__name__}.")
+        if self._tokenizer is None:
+            raise RequestError("The model's folder has no tokenizer, so a prompt must be token ids.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode: it has a lone surrogate at {error.start}.") from None
+
+    def _lay_out(self, prompt: Prompt, add_special_tokens: bool) -> ModelInputs:
+        if self._processor is not None:
+            return self._processor.prepare(prompt, add_special_tokens=add_special_tokens)
+        for name in _MEDIA_FIELDS:
+            if (media := getattr(prompt, name)) is not None and not (isinstance(media, list | tuple) and not media):
+                raise RequestError(f"The prompt has {name}, but {type(self._model).__name__} takes only text.")
+        if prompt.text is None:
+            return ModelInputs(list(prompt.token_ids))  # type: ignore[arg-type]
+        assert self._tokenizer is not None
+        return ModelInputs(self._tokenizer.encode(prompt.text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _token_types(self, given: object, length: int) -> NDArray[np.int32] | None:
+        types = _integers(given, "token_type_ids", "iub").astype(np.int64)
+        if len(types) != length:
+            raise RequestError(f"token_type_ids has {len(types)} entries, but the prompt has {length} tokens.")
+        if strays := set(np.unique(types).tolist()) - ({0, 1, 2} if self._image_bank else {0}):
+            raise RequestError(f"token_type_ids holds {min(strays)}, and this model has no experts for that type.")
+        return (types != 0).astype(np.int32) if types.any() else None
+
+
+def checked_token_ids(model: CausalLM, given: object) -> list[int]:
+    ids, vocab = _integers(given, "The prompt's token ids", "iu"), model.config.vocab_size
+    if not len(ids):
+        raise RequestError("The prompt is empty. Give at least one token.")
+    if len(strays := np.flatnonzero((ids < 0) | (ids >= vocab))):
+        raise RequestError(
+            f"The token id {ids[strays[0]]} at position {strays[0]} is out of range: the vocabulary has {vocab} tokens."
+        )
+    return ids.tolist()
+
+
+def checked_embeds(model: CausalLM, embeds: object) -> Tensor:
+    """Shape and dtype. Whether the values are finite is left to the caller, since asking waits for the device."""
+    weight = model.embed_tokens.weight
+    if not isinstance(embeds, Tensor) or embeds.dim() != 2 or not len(embeds) or embeds.shape[1] != weight.shape[1]:
+        found = list(embeds.shape) if isinstance(embeds, Tensor) else type(embeds).__name__
+        raise RequestError(f"embeds must be a tensor [rows, {weight.shape[1]}] with at least one row, not {found}.")
+    if embeds.dtype != weight.dtype:
+        raise RequestError(f"embeds has dtype {embeds.dtype}, but the model runs in {weight.dtype}. Convert it.")
+    return embeds.detach()
+
+
+def require_finite(embeds: Tensor) -> None:
+    if not torch.isfinite(embeds).all():
+        raise RequestError("embeds holds NaN or infinite values.")
+
+
+def _integers(given: Any, name: str, kinds: str) -> NDArray[Any]:
+    """A flat array, from a sequence or a tensor that may have a batch axis of one."""
+    try:
+        values = np.asarray(given.tolist() if isinstance(given, Tensor) else given)
+    except ValueError:
+        values = np.asarray(None)
+    if values.ndim == 2 and len(values) == 1:
+        values = values[0]
+    if values.ndim != 1 or (len(values) and values.dtype.kind not in kinds):
+        raise RequestError(f"{name} must be a flat list of integers, not {type(given).__name__} {str(given)[:40]}.")
+    return values
+
+
+def _with_embeds(inputs: ModelInputs, prompt: Prompt) -> list[Span]:
+    assert prompt.embeds is not None and prompt.embed_ranges is not None
+    spans, used = list(inputs.spans), 0
+    for start, end in prompt.embed_ranges:
+        if not 0 <= start < end <= len(inputs.token_ids):
+            raise RequestError(f"embed_ranges has ({start}, {end}), but the prompt has {len(inputs.token_ids)} tokens.")
+        spans.append(Span(start, end, rows=prompt.embeds[used : used + end - start]))
+        used += end - start
+    spans.sort(key=lambda span: span.start)
+    for before, after in pairwise(spans):
+        if before.end > after.start:
+            raise RequestError(f"embed_ranges overlap each other or an image, at position {after.start}.")
+    if used != len(prompt.embeds):
+        raise RequestError(f"embed_ranges cover {used} positions, but embeds has {len(prompt.embeds)} rows.")
+    return spans

@@ -1,0 +1,69 @@
+"""Puts a runner's parts together: load, warm up, size the KV cache from the measured peak, capture graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from model_executor.engine.admission import Admission
+from model_executor.engine.core import Engine
+from model_executor.engine.loading import build_model, choose_device, fill_model
+from model_executor.engine.memory import cache_pages
+from model_executor.engine.prompts import PromptReader
+from model_executor.engine.warmup import Warmup
+from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.tokenizer import load_tokenizer
+from model_executor.processors.base import Processor
+from model_executor.runner.model_runner import ModelRunner
+from model_executor.scheduler.pages import PagePool
+from model_executor.scheduler.scheduler import Scheduler
+from model_executor.types.batch import PAGE_SIZE
+from model_executor.types.errors import ConfigError
+from model_executor.types.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Parts:
+    tokenizer: PreTrainedTokenizerBase | None
+    processor: Processor | None
+    prompts: PromptReader
+    admission: Admission
+    engine: Engine
+    warmup: Warmup
+
+
+def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
+    device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
+    model = build_model(settings, checkpoint)
+    tokenizer = load_tokenizer(checkpoint.folder)
+    processor = None
+    if model.processor is not None:
+        processor = model.processor(checkpoint.folder, model.config.raw, tokenizer, settings.max_pixels)
+    try:
+        fill_model(model, settings, checkpoint, device, state_dict)
+    except torch.OutOfMemoryError:
+        size = sum(weight.nbytes for weight in model.parameters()) / 2**30
+        raise ConfigError(f"The weights take {size:.1f} GiB, and do not fit in the free memory of {device}.") from None
+
+    runner = ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
+    warmup = Warmup(runner, processor)
+    with torch.no_grad(), torch.cuda.device_of(model.embed_tokens.weight):
+        if settings.warmup:
+            warmup.compile()
+        if settings.warmup or (device.type == "cuda" and settings.kv_cache_tokens is None):
+            warmup.largest_runs()
+        pool = PagePool(cache_pages(runner, settings, warmup.working_bytes))
+        runner.allocate_cache(pool.total)
+        if settings.warmup:
+            warmup.capture_graphs()
+
+    limits = {"max_model_len": runner.max_length, "kv_cache_tokens": pool.total * PAGE_SIZE}
+    admission = Admission(model, tokenizer, settings, checkpoint.generation_config, limits)
+    engine = Engine(runner, Scheduler(pool, settings))
+    return Parts(tokenizer, processor, PromptReader(model, tokenizer, processor), admission, engine, warmup)
