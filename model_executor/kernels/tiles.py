@@ -1,4 +1,4 @@
-"""Tile sizes: measured ones from `tiles.json` where it knows the card and the shape, otherwise by rule.
+"""Tile sizes: measured ones where a table knows the card and the shape, otherwise by rule.
 
 A tile depends on the row count only through its power of two, so warm-up can reach every kernel variant.
 """
@@ -6,13 +6,18 @@ A tile depends on the row count only through its power of two, so warm-up can re
 from __future__ import annotations
 
 import json
+import math
+import os
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from model_executor.kernels.backend import Card, power_of_two
+from model_executor.types.errors import ConfigError
 
-TABLE = Path(__file__).with_name("tiles.json")
+Table = dict[str, dict[str, dict[str, list]]]  # card -> operation and shape -> rows -> the fields of a Tile
+
+SHIPPED_TABLE = Path(__file__).with_name("tiles.json")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,16 @@ class Tile:
         return (self.m + self.n) * self.k * itemsize * self.stages
 
 
+def user_table() -> Path:
+    """Where `model-executor tune` writes. Its entries come before the shipped ones."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "model-executor" / "tiles.json"
+
+
+def expert_load(rows: int, slots: int, experts: int) -> float:
+    """The rows that an expert gets on average, rounded up to a power of two."""
+    return 2.0 ** math.ceil(math.log2(rows * slots / experts))
+
+
 def table_key(operation: str, *shape: int) -> str:
     return f"{operation} {'x'.join(map(str, shape))}"
 
@@ -46,15 +61,14 @@ def linear_tile(card: Card, itemsize: int, rows: int, outputs: int, inputs: int)
 @cache
 def expert_tile(card: Card, itemsize: int, rows: int, experts: int, slots: int, outputs: int, inputs: int) -> Tile:
     """For a grouped product in which each of `rows` tokens visits `slots` of the experts."""
-    load = rows * slots / experts
+    load = expert_load(rows, slots, experts)
     if load <= 8:
         rule = Tile(16, 64, 128, warps=4, stages=4)
-    elif load <= 48:
+    elif load <= 64:
         rule = Tile(64, 128, 64, warps=4, stages=4)
     else:
         rule = Tile(128, 256, 64, warps=8, stages=4, tma=card.hopper)
-    key = table_key("experts", experts, slots, outputs, inputs)
-    return _measured(card, itemsize, key, rows) or _fit(rule, card, itemsize, inputs)
+    return _measured(card, itemsize, table_key("experts", outputs, inputs), load) or _fit(rule, card, itemsize, inputs)
 
 
 @cache
@@ -82,12 +96,16 @@ def _fit(tile: Tile, card: Card, itemsize: int, inputs: int) -> Tile:
     return tile
 
 
-def _measured(card: Card, itemsize: int, key: str, rows: int) -> Tile | None:
-    entry = _table().get(card.name, {}).get(key, {}).get(str(rows)) if itemsize == 2 else None
-    return Tile(*entry) if entry else None
+def _measured(card: Card, itemsize: int, key: str, rows: float) -> Tile | None:
+    for path in (user_table(), SHIPPED_TABLE) if itemsize == 2 else ():
+        if entry := read_table(path).get(card.name, {}).get(key, {}).get(f"{rows:g}"):
+            return Tile(*entry)
+    return None
 
 
 @cache
-def _table() -> dict[str, dict[str, dict[str, list]]]:
-    """card -> operation and shape -> rows -> the fields of a Tile."""
-    return json.loads(TABLE.read_text())
+def read_table(path: Path) -> Table:
+    try:
+        return json.loads(path.read_text()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"The tile table {path} cannot be read ({error}). Delete it, or tune again.") from None

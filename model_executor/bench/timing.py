@@ -1,0 +1,57 @@
+"""Clocks for the host and for the device."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+
+def wall_seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def graph_seconds(run: Callable[[], object], replays: int = 9) -> float:
+    """The median device time of `run` as a CUDA graph, which leaves the host out."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1000
+
+
+def kernel_profile(run: Callable[[], object]) -> list[dict[str, Any]]:
+    """Where the device's time goes, the largest share first.
+
+    Kernels start early and wait for the one before them, so each is charged only from that one's end.
+    """
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        wall_seconds(run)
+    results: Any = profiler.profiler
+    events = [e for e in results.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
+    spans = sorted((event.end_ns(), event.start_ns(), event.name()) for event in events)
+    charged: dict[str, list[int]] = defaultdict(list)
+    previous_end, previous = spans[0][1], ""
+    for end, start, name in spans:
+        if start > previous_end:
+            charged["(idle)"].append(start - previous_end)
+        # One kernel serves several products, which the kernel before them tells apart.
+        label = f"{name} after {previous}" if name in ("_linear_kernel", "_experts_kernel") else name
+        charged[label].append(end - max(start, previous_end))
+        previous_end, previous = end, name[:24]
+    rows = sorted(charged.items(), key=lambda item: -sum(item[1]))
+    return [{"kernel": name[:70], "calls": len(times), "seconds": sum(times) / 1e9} for name, times in rows]

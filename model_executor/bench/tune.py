@@ -1,0 +1,154 @@
+"""Times candidate tiles for a model's products and attention on this card, and keeps the fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from model_executor.bench.timing import graph_seconds
+from model_executor.kernels.attention import attend
+from model_executor.kernels.backend import Card, card_of, compiling_in_parallel, power_of_two, triton
+from model_executor.kernels.experts import grouped_product
+from model_executor.kernels.linear import FEW_ROWS, few_rows_product
+from model_executor.kernels.routing import Gate, route
+from model_executor.kernels.tiles import Tile, expert_load, table_key
+from model_executor.layers import Linear, TextMoE
+from model_executor.models import CausalLM
+from model_executor.types.batch import Sequences, pages_for
+
+_BEYOND_L2 = 256 << 20  # bytes of weights to rotate through
+
+
+@dataclass
+class Problem:
+    key: str
+    rows: list[float]  # the table's entries that the winner fills
+    candidates: list[Tile]
+    run: Callable[[Tile], object]
+
+
+@torch.no_grad()
+def tune(model: CausalLM, max_tokens: int, device: torch.device) -> dict[str, dict[str, list]]:
+    """This card's part of the tile table. The model may be on the meta device."""
+    problems = list(problems_of(model, max_tokens, device))
+    with compiling_in_parallel():
+        for problem in problems:
+            for tile in problem.candidates:
+                problem.run(tile)
+    table: dict[str, dict[str, list]] = {}
+    for problem in tqdm(problems, "Tuning", disable=None):
+        best = min(problem.candidates, key=partial(seconds, problem))
+        table.setdefault(problem.key, {}).update({f"{rows:g}": list(astuple(best)) for rows in problem.rows})
+    return table
+
+
+def seconds(problem: Problem, tile: Tile) -> float:
+    try:
+        return graph_seconds(partial(problem.run, tile), replays=5)
+    except triton.OutOfResources:
+        return float("inf")
+
+
+def problems_of(model: CausalLM, max_tokens: int, device: torch.device) -> Iterator[Problem]:
+    def random(*shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
+
+    config, card, modules = model.config, card_of(device), list(model.layers.modules())
+    shapes = {(*layer.weight.shape, layer.gated) for layer in modules if isinstance(layer, Linear)}
+    for outputs, inputs, gated in sorted(shapes | {(config.vocab_size, config.hidden_size, False)}):
+        copies = min(_BEYOND_L2 // (2 * outputs * inputs) + 1, 128)
+        yield from _linear(card, random(FEW_ROWS, inputs), random(copies, outputs, inputs), bool(gated))
+    for moe in {layer.experts.down.shape: layer for layer in modules if isinstance(layer, TextMoE)}.values():
+        yield from _experts(card, moe, max_tokens, random)
+    yield from _attention(config.num_heads, config.num_kv_heads, config.head_dim, random)
+
+
+def _linear(card: Card, x: Tensor, weights: Tensor, gated: bool) -> Iterator[Problem]:
+    def run(rows: int, tile: Tile) -> None:
+        for weight in weights:
+            few_rows_product(x[:rows], weight, None, gated, tile)
+
+    shapes = [(16, 128, 8), (16, 256, 6), (16, 512, 3), (32, 128, 6), (32, 256, 4), (64, 128, 4), (128, 128, 3)]
+    for rows, entries in [(1, [1, 2, 4]), (16, [8, 16]), (FEW_ROWS, [FEW_ROWS])]:
+        tiles = [Tile(max(rows, 16), n, k, 4, stages) for n, k, stages in shapes]
+        yield Problem(table_key("linear", *weights.shape[1:]), [*entries], _fitting(tiles, card), partial(run, rows))
+
+
+def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
+    gate, gate_up, down = (
+        Gate(random(*moe.gate.weight.shape).float(), None),
+        *(random(*w.shape) for w in moe.experts.tensors()),
+    )
+    (experts, hidden, width), slots = down.shape, moe.rule.top_k + moe.rule.shared
+    for rows in (2**power for power in range(power_of_two(2 * max_tokens).bit_length())):
+        inputs = [random(rows, hidden) * 50 for _ in range(8 if rows <= 16 else 2)]
+        routes = [route(x, [gate], None, moe.rule) for x in inputs]
+        inner, outputs, load = (
+            random(rows * slots, width),
+            random(rows * slots, hidden),
+            expert_load(rows, slots, experts),
+        )
+        for x, out, weight in ((inputs[0], inner, gate_up), (inner, outputs, down)):
+            calls = [partial(grouped_product, x, out, each, [weight], gated=weight is gate_up) for each in routes]
+            key = table_key("experts", *weight.shape[1:])
+            yield Problem(key, [load], _fitting(_expert_tiles(load, card), card), partial(_call_all, calls))
+
+
+def _expert_tiles(load: float, card: Card) -> list[Tile]:
+    tiles = []
+    if load <= 16:
+        shapes = [(16, 256, 4), (32, 128, 4), (32, 128, 6), (32, 256, 3), (64, 128, 3), (64, 128, 4), (128, 128, 3)]
+        tiles += [Tile(16, n, k, 4, stages) for n, k, stages in shapes]
+    if 4 <= load <= 32:
+        tiles += [Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 4)]
+    if 4 <= load <= 128:
+        tiles += [Tile(64, 64, 128, 4, 3), Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 4), Tile(64, 256, 64, 4, 4)]
+    if load >= 32:
+        tiles += [
+            Tile(128, 128, 64, 4, 3),
+            Tile(128, 128, 64, 8, 3),
+            Tile(128, 256, 64, 8, 4),
+            Tile(256, 128, 64, 8, 4),
+        ]
+        tiles += [Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 4, persistent=True)]
+    return tiles + [replace(tile, tma=True) for tile in tiles if card.hopper]
+
+
+def _attention(heads: int, kv_heads: int, head_dim: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
+    group, k = heads // kv_heads, max(power_of_two(head_dim), 16)
+
+    def case(count: int, rows: int, length: int) -> Callable[..., None]:
+        q, (keys, values) = (
+            random(count * rows, heads, head_dim) * 50,
+            random(2, count * length, kv_heads, head_dim) * 50,
+        )
+        index = partial(torch.arange, dtype=torch.int32, device=q.device)
+        pages, lengths = index(count * pages_for(length)), torch.full_like(index(count), length)
+        sequences = Sequences(
+            index(count + 1) * rows, lengths, index(count) * pages_for(length), pages, count * (rows == 1)
+        )
+        return partial(attend, q, keys, values, torch.empty_like(q), sequences, head_dim**-0.5, decode=rows == 1)
+
+    decodes = [case(*sizes) for sizes in [(1, 1, 512)] * 4 + [(32, 1, 640)] * 2 + [(1, 1, 32_000), (128, 1, 800)]]
+    m = max(power_of_two(group), 16)
+    tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64, 128), (2, 4), (3, 5))]
+    yield Problem(table_key("decode", group, head_dim), [1], tiles, partial(_call_all, decodes))
+    shapes = [(64, 64, 4), (128, 32, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8), (256, 64, 8)]
+    tiles = [Tile(m, n, k, warps, stages) for (m, n, warps), stages in product(shapes, (3, 5))]
+    prefills = [case(4, 2048, 2048), case(1, 2048, 16_384)]
+    yield Problem(table_key("prefill", group, head_dim), [1], tiles, partial(_call_all, prefills))
+
+
+def _call_all(calls: list[Callable[..., None]], tile: Tile) -> None:
+    for call in calls:
+        call(tile=tile)
+
+
+def _fitting(tiles: list[Tile], card: Card) -> list[Tile]:
+    return [tile for tile in tiles if tile.shared_memory(2) <= card.shared_memory]

@@ -1,0 +1,66 @@
+"""Time a workload beside its floor, after checking the accuracy of the code that it runs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from model_executor.bench.workloads import WORKLOADS
+from model_executor.cli.options import add_settings, settings_of
+from model_executor.types.errors import ConfigError, suggest
+
+NAMES = (*WORKLOADS, "session1", "session32", "moe-layer", "startup")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument(
+        "--workload", action="append", metavar="NAME", help=f"repeatable; default single. One of: {', '.join(NAMES)}"
+    )
+    parser.add_argument("--baseline", action="store_true", help="also time transformers")
+    parser.add_argument("--profile", action="store_true", help="also show where the GPU's time goes, kernel by kernel")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON, and the table on stderr")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names = [name.strip() for given in arguments.workload or ["single"] for name in given.split(",")]
+    for name in names:
+        if name not in NAMES:
+            raise ConfigError(f"There is no workload {name!r}. {suggest(name, NAMES)}")
+    from model_executor.bench.suite import environment, run_suite
+
+    settings = settings_of(arguments)
+    report, table, rows = environment(settings), sys.stderr if arguments.json else sys.stdout, []
+    print(f"{report['model']} on {report['card']}", file=table, flush=True)
+    for row in run_suite(settings, names, baseline=arguments.baseline, profile=arguments.profile):
+        rows.append(row)
+        print(_describe(row), file=table, flush=True)
+    if arguments.json:
+        print(json.dumps({**report, "results": rows}, indent=2))
+    return 0 if all(row["accuracy"]["passed"] for row in rows if "accuracy" in row) else 1
+
+
+def _describe(row: dict[str, Any]) -> str:
+    line = f"{row['workload']:<28}{_duration(row['seconds']):>10}"
+    if row.get("floor"):
+        line += f"   floor {_duration(row['floor'])} ({row['floor'] / row['seconds']:.0%})"
+    for peer in ("transformers", "sentence-transformers"):
+        if row.get(peer):
+            line += f"   {peer} {_duration(row[peer])}"
+    if accuracy := row.get("accuracy"):
+        ratios = ", ".join(f"{phase} {ratio:.2f}" for phase, ratio in accuracy.items() if phase != "passed")
+        line += f"   accuracy {'passed' if accuracy['passed'] else 'FAILED'} ({ratios} of transformers' error)"
+    if phases := row.get("phases"):
+        line += "   " + ", ".join(f"{phase} {_duration(seconds)}" for phase, seconds in phases.items())
+    for entry in row.get("profile", [])[:16]:
+        each = _duration(entry["seconds"] / entry["calls"])
+        line += f"\n{_duration(entry['seconds']):>12} = {entry['calls']:>6} x {each:>8}  {entry['kernel']}"
+    return line
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 0.1:
+        return f"{seconds:.3f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

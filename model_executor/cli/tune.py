@@ -1,0 +1,43 @@
+"""Find the fastest kernel tiles for a model on this GPU. Later starts use them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+
+from model_executor.cli.files import written_whole
+from model_executor.cli.options import add_settings, settings_of
+from model_executor.types.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--output", metavar="FILE", help="the table to add to; by default the one that runners read")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from model_executor.bench.tune import tune
+    from model_executor.engine.loading import build_model, choose_device
+    from model_executor.kernels.backend import card_of
+    from model_executor.kernels.tiles import read_table, user_table
+    from model_executor.loaders.checkpoint import Checkpoint
+
+    settings = settings_of(arguments)
+    device = choose_device(settings.device)
+    if device.type != "cuda":
+        raise ConfigError("Only a GPU has tiles to tune.")
+    path = Path(arguments.output).expanduser() if arguments.output else user_table()
+    table, model = read_table(path), build_model(settings, Checkpoint(settings.model))
+    with torch.cuda.device(device):
+        table.setdefault(card_of(device).name, {}).update(tune(model, settings.max_num_batched_tokens, device))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with written_whole(str(path)) as file:  # one tile a line
+        file.write(
+            re.sub(r"\[[^]]*]", lambda tile: json.dumps(json.loads(tile[0])), json.dumps(table, indent=1)).encode()
+        )
+    print(f"Wrote {path}.", file=sys.stderr)

@@ -1,0 +1,59 @@
+"""The benchmark's bookkeeping. Times are never asserted."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from model_executor.bench import floor
+from model_executor.bench.workloads import WORKLOADS
+from model_executor.cli import main
+from model_executor.engine.loading import build_model
+from model_executor.kernels.rope import rotate
+from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.types.settings import load_settings
+
+SHAPES = Path(__file__).parents[1] / "configs" / "shapes"
+
+
+def bench(folder, capsys, *flags):
+    code = main(["bench", str(folder), "--json", "--dtype", "bfloat16", "--kv-cache-tokens", "4096", *flags])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_report(saved, capsys, device):
+    flags = "--device", device, "--workload", "decode8,session1", "--baseline", "--max-num-seqs", "8"
+    code, report = bench(saved("ernie-moe")[0], capsys, *flags)
+    decode, session = report["results"]
+    assert code == 0 and report["versions"]["torch"] and report["card"]
+    assert decode["accuracy"].keys() == {"prefill", "decode", "passed"} and decode["accuracy"]["passed"]
+    assert decode["seconds"] == sorted(decode["runs"])[1]
+    assert min(decode["transformers"], session["seconds"], session["transformers"]) > 0
+
+
+def test_a_fault_in_decoding_alone_fails_the_accuracy_check(saved, capsys, monkeypatch):
+    def backwards_when_decoding(qkv, heads, rotation, *rest, correct=rotate.reference):
+        correct(qkv, heads, rotation._replace(cos=-rotation.cos) if len(qkv) == 1 else rotation, *rest)
+
+    monkeypatch.setattr(rotate, "reference", backwards_when_decoding)
+    code, report = bench(saved("qwen3")[0], capsys, "--device", "cpu", "--workload", "decode1")
+    accuracy = report["results"][0]["accuracy"]
+    assert code == 1 and not accuracy["passed"] and accuracy["prefill"] <= 1.5 < accuracy["decode"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "workload", "worked_out"),
+    [
+        ("ernie-4.5-21b-a3b", "single", 1.15),
+        ("ernie-4.5-21b-a3b", "batch32", 3.80),
+        ("ernie-4.5-21b-a3b", "mixed256", 18.2),
+        ("ernie-4.5-21b-a3b", "prefill", 0.585),
+        ("ernie-4.5-21b-a3b", "long", 0.84),
+        ("qwen3-30b-a3b", "batch32", 4.81),
+        ("qwen2-0.5b", "single", 0.169),
+    ],
+)
+def test_floors_equal_those_worked_out_separately(shape, workload, worked_out):
+    settings = load_settings(SHAPES / f"{shape}.yaml", {})
+    model = build_model(settings, Checkpoint(settings.model))
+    assert floor.floor_seconds(model, WORKLOADS[workload]) == pytest.approx(worked_out, rel=0.015)
