@@ -174,12 +174,14 @@ def test_ernie_video_frames_are_stamped_then_resized_and_paired(
     assert media(inputs, "grid_thw")[0].tolist() == [4, 30, 40]
 
 
-@pytest.mark.parametrize(("max_tokens", "patches"), [(1, 8), (100, 800), (10_000, 180 * 25 * 4)])
+@pytest.mark.parametrize(("max_tokens", "patches"), [(1, 8), (100, 800), (10_000, 8192)])
 def test_ernie_largest_media_is_a_prompt_it_accepts(tmp_path: Path, max_tokens: int, patches: int) -> None:
     processor = ernie(tmp_path, max_pixels=20_000)
-    pixels, grid = processor.largest_media(max_tokens).values()
+    span = processor.largest_media(max_tokens)
+    pixels, grid = span.media.values()
     inputs = prepare(processor, token_ids=[VIDEO], pixel_values_videos=pixels, video_grid_thw=grid)
-    assert len(pixels) == patches and len(inputs.token_ids) <= max_tokens
+    assert len(pixels) == patches and len(inputs.token_ids) == span.end <= max_tokens
+    assert processor.longest_span(max_tokens) == min(max_tokens, 90 * 25)
 
 
 READY = {"token_ids": ONE_IMAGE, "pixel_values": torch.zeros(16, 588), "image_grid_thw": [[1, 4, 4]]}

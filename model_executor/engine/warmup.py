@@ -29,6 +29,7 @@ from model_executor.types.results import DummyRun
 _COSTLIEST = Sampling(
     top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0}, logprobs=20
 )
+_CPU_MEDIA_TOKENS = 128  # A CPU sizes nothing from the peak, and its largest image can take minutes.
 
 
 class Warmup:
@@ -67,20 +68,26 @@ class Warmup:
 
     def _vision_run(self, processor: Processor) -> None:
         runner = self._runner
-        media = processor.largest_media(runner.max_length if self._on_gpu else runner.max_sequences)
+        span = processor.largest_media(runner.max_length if self._on_gpu else min(runner.max_length, _CPU_MEDIA_TOKENS))
 
         def encode() -> None:
             # Images are encoded one at a time, and the rows of the step's earlier ones wait meanwhile.
             held = self._step_rows()
-            runner.model.encode_media(**media)
+            runner.model.encode_media(**span.media or {})
             del held
 
-        self._measure("vision", len(media["pixel_values"]), encode, "max_pixels")
+        self._measure("vision", span.end - span.start, encode, "max_pixels")
 
     def _step_rows(self, at_least: int = 0) -> Tensor:
         runner = self._runner
         rows = max(at_least, runner.max_tokens if self._on_gpu else 0)
         return runner.model.embed_tokens.weight.new_zeros(rows, runner.model.config.hidden_size)
+
+    def _straddling_rows(self) -> Tensor:
+        """A video that is longer than a step keeps its rows on the device, whatever else runs meanwhile."""
+        model, processor = self._runner.model, self._processor
+        rows = processor.longest_span(self._runner.max_length) if processor and self._on_gpu else 0
+        return model.embed_tokens.weight.new_empty(rows, model.config.hidden_size)
 
     def _compile(self) -> None:
         with compiling_in_parallel():
@@ -123,7 +130,9 @@ class Warmup:
             torch.cuda.reset_peak_memory_stats(device)
             before = torch.cuda.memory_allocated(device)
         try:
+            held = self._straddling_rows()
             run()
+            del held
         except (torch.OutOfMemoryError, MemoryError):
             raise ConfigError(f"The dummy {kind} run of size {size} ran out of memory. Lower {setting}.") from None
         if self._on_gpu:

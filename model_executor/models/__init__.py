@@ -1,6 +1,6 @@
 """The built-in models. Importing this package registers them."""
 
-from model_executor.models import ernie4_5, granite_moe, llama, qwen2, qwen3  # noqa: F401
+from model_executor.models import ernie4_5, ernie4_5_vl, granite_moe, idefics3, llama, qwen2, qwen3  # noqa: F401
 from model_executor.models.base import CausalLM
 from model_executor.types.model_config import ModelConfig
 

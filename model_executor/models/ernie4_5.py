@@ -13,6 +13,11 @@ from model_executor.registry import register_model
 from model_executor.types.model_config import ModelConfig
 
 
+def is_paddle(keys: Collection[str]) -> bool:
+    """Baidu's PyTorch and Paddle folders have the same config, so only the tensor names tell them apart."""
+    return any(key.startswith("ernie.") for key in keys)
+
+
 @register_model("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
 class Ernie(CausalLM):
     @classmethod
@@ -35,8 +40,7 @@ class Ernie(CausalLM):
         names = super().weight_map(keys) | WeightMap(
             {r"^ernie\.": ""}, ignore=(r"^mtp_(emb_norm|hidden_norm|linear_proj|block)\.",)
         )
-        # Baidu's PyTorch and Paddle folders have the same config, so only the tensor names tell them apart.
-        return names | PADDLE if any(key.startswith("ernie.") for key in keys) else names
+        return names | PADDLE if is_paddle(keys) else names
 
 
 @register_model("Ernie4_5_MoeForCausalLM")

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from model_executor.types.prompt import ModelInputs, Prompt
+from model_executor.types.prompt import ModelInputs, Prompt, Span
 
 if TYPE_CHECKING:
-    from torch import Tensor
     from transformers import PreTrainedTokenizerBase
 
 
@@ -38,5 +37,10 @@ class Processor(ABC):
         """
 
     @abstractmethod
-    def largest_media(self, max_tokens: int) -> Mapping[str, Tensor]:
-        """The costliest `Span.media` that `prepare` can give in a prompt of `max_tokens`, for warm-up."""
+    def largest_media(self, max_tokens: int) -> Span:
+        """For warm-up: a span that takes as much memory to encode as any in a prompt of `max_tokens`."""
+
+    def longest_span(self, max_tokens: int) -> int:
+        """The most rows that one span can have. They stay on the device until its last chunk has run."""
+        span = self.largest_media(max_tokens)
+        return span.end - span.start

@@ -116,8 +116,12 @@ class ErnieProcessor(Processor):
         grids = [(moved[place], self.pixels.token_grid(item)) for place, _, item in found]
         return ModelInputs(ids.tolist(), spans, types, _positions(len(ids), grids))
 
-    def largest_media(self, max_tokens: int) -> Media:
-        return self.pixels.largest(max_tokens)
+    def largest_media(self, max_tokens: int) -> Span:
+        media = self.pixels.largest(max_tokens)
+        return Span(0, math.prod(self.pixels.token_grid(media)), media=media)
+
+    def longest_span(self, max_tokens: int) -> int:
+        return min(self.pixels.most_tokens(), max_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:

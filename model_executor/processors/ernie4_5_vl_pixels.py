@@ -28,6 +28,12 @@ _FRAME_PIXELS = (234_416, 937_664)
 _PUBLISHED_MAX_PIXELS = 4_816_896  # in Baidu's files, though Baidu's processor overrides it with the default above
 # Only these are taken from the files: `size` and the class names in the published ones are wrong.
 _PIXEL_SETTINGS = ("image_mean", "image_std", "rescale_factor", "resample")
+_GROUP_PATCHES = 8192  # enough to fill a GPU
+
+
+def frames_at_once(frame_patches: int) -> int:
+    """How many frames the tower takes in one pass: whole pairs, and so few that a video's length costs no memory."""
+    return 2 * max(_GROUP_PATCHES // (2 * frame_patches), 1)
 
 
 def fit_size(width: int, height: int, step: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
@@ -122,15 +128,21 @@ class ErniePixels:
         ]
 
     def largest(self, max_tokens: int) -> Media:
-        """The image or video of most patches. A video usually wins, as each of its tokens joins two frames."""
+        """The image, or group of a video's frames, that puts the most patches through the tower at once."""
         options = [(1, min(self.max_pixels // self.step**2, max_tokens))]  # (frames, tokens a frame)
-        for time in range(1, self.max_frames // self.temporal_merge + 1):
-            options.append((time * self.temporal_merge, min(self.max_frame_pixels // self.step**2, max_tokens // time)))
+        for tokens in range(1, min(self.max_frame_pixels // self.step**2, max_tokens) + 1):
+            frames = min(frames_at_once(tokens * self.merge**2), max_tokens // tokens * self.temporal_merge)
+            options.append((min(frames, self.max_frames), tokens))
         frames, tokens = max(options, key=math.prod)
         rows = next(rows for rows in range(math.isqrt(tokens), 0, -1) if tokens % rows == 0)
         grid = [frames, rows * self.merge, tokens // rows * self.merge]
         pixels = np.zeros((math.prod(grid), self.patch_width), np.float32)  # NumPy's zeros take no memory until written
         return {"pixel_values": torch.from_numpy(pixels), "grid_thw": torch.tensor(grid)}
+
+    def most_tokens(self) -> int:
+        """Of any one image or video."""
+        video = self.max_frame_pixels // self.step**2 * (self.max_frames // self.temporal_merge)
+        return max(self.max_pixels // self.step**2, video)
 
     def _patchify(self, frames: list[Image.Image]) -> Media:
         grid = [len(frames), frames[0].height // self.patch_size, frames[0].width // self.patch_size]

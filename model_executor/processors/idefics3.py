@@ -89,8 +89,8 @@ class Idefics3Processor(Processor):
         spans = [Span(start, start + self.tile_tokens, media=tile) for start, tile in zip(starts, tiles, strict=True)]
         return ModelInputs(token_ids, spans)
 
-    def largest_media(self, max_tokens: int) -> Mapping[str, Tensor]:
-        return {"pixel_values": torch.zeros(3, self.tile, self.tile)}
+    def largest_media(self, max_tokens: int) -> Span:
+        return Span(0, self.tile_tokens, media={"pixel_values": torch.zeros(3, self.tile, self.tile)})
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if self.tokenizer is None:

@@ -1,0 +1,97 @@
+"""The parts of a vision tower. None waits for the device, and none compiles anything for an image's size."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from model_executor.kernels.linear import linear_reference
+from model_executor.kernels.rope import Rotation, rotate
+from model_executor.layers.base import Layer
+from model_executor.layers.dense import Linear
+from model_executor.registry import register_layer
+from model_executor.types.errors import CheckpointError
+
+_ACTIVATIONS = ("quick_gelu", "gelu", "gelu_pytorch_tanh")
+_QUICK = 1.702
+# cuDNN is left out, since it builds a plan for each new number of patches.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A host tensor on the device. It is converted on its way into pinned memory, which the device reads later."""
+    if device.type != "cuda":
+        return tensor.to(device, dtype)
+    return torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
+class VisionLinear(Linear):
+    """Always torch's product: our kernel for few rows would be compiled when the first small image arrives."""
+
+    def forward(self, x: Tensor, scale: float = 1.0, bias_scale: float = 1.0) -> Tensor:
+        """scale * (x times the weight) + bias_scale * bias. On a GPU, the product applies the scale for free."""
+        bias = self.bias if self.bias is None or bias_scale == 1 else self.bias * bias_scale
+        if scale != 1 and bias is not None and x.is_cuda:
+            return torch.addmm(bias, x, self.weight.T, alpha=scale)
+        return linear_reference(x if scale == 1 else x * scale, self.weight, bias)
+
+
+class VisionAttention(Layer):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = VisionLinear(width, dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), bias=True)
+        self.proj = VisionLinear(width, width, bias=True)
+
+    def forward(self, x: Tensor, frames: int, rotation: Rotation | None, visible: Tensor | None) -> Tensor:
+        qkv = self.qkv(x).view(len(x), 3 * self.heads, -1)
+        if rotation is not None:
+            rotate(qkv, self.heads, rotation)
+        q, k, v = qkv.unflatten(0, (frames, -1)).transpose(1, 2).chunk(3, dim=1)
+        out = F.scaled_dot_product_attention(q, k, v, None if visible is None else visible[:, None, None])
+        return self.proj(out.transpose(1, 2).reshape(x.shape))
+
+
+class VisionMLP(Layer):
+    def __init__(self, width: int, inner: int, activation: str) -> None:
+        super().__init__()
+        if activation not in _ACTIVATIONS:
+            raise CheckpointError(
+                f"config.json sets the vision tower's hidden_act to {activation!r}, "
+                f"but only {', '.join(_ACTIVATIONS)} are implemented."
+            )
+        self.activation = activation
+        self.fc1, self.fc2 = VisionLinear(width, inner, bias=True), VisionLinear(inner, width, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.activation == "quick_gelu":  # x * sigmoid(a x) is silu(a x) / a: one pass over memory, not three.
+            return self.fc2(F.silu(self.fc1(x, _QUICK, _QUICK), inplace=True), 1 / _QUICK)
+        return self.fc2(F.gelu(self.fc1(x), approximate="none" if self.activation == "gelu" else "tanh"))
+
+
+@register_layer("vision_block")
+class VisionBlock(Layer):
+    """A pre-norm block whose attention runs both ways, within each frame."""
+
+    def __init__(self, width: int, heads: int, inner: int, activation: str, eps: float) -> None:
+        super().__init__()
+        self.norm1, self.attn = nn.LayerNorm(width, eps), VisionAttention(width, heads)
+        self.norm2, self.mlp = nn.LayerNorm(width, eps), VisionMLP(width, inner, activation)
+
+    def forward(self, x: Tensor, frames: int, rotation: Rotation | None, visible: Tensor | None) -> Tensor:
+        """Overwrites x [frames * patches, width]. `visible` [frames, patches] says which may be attended to."""
+        x += self.attn(self.norm1(x), frames, rotation, visible)
+        x += self.mlp(self.norm2(x))
+        return x
+
+
+class VisionBlocks(nn.ModuleList):
+    def forward(
+        self, x: Tensor, frames: int = 1, rotation: Rotation | None = None, visible: Tensor | None = None
+    ) -> Tensor:
+        with sdpa_kernel(_BACKENDS):
+            for block in self:
+                x = block(x, frames, rotation, visible)
+        return x
