@@ -24,8 +24,11 @@ _UNDECODED = re.compile("[\ud800-\udfff\0]")
 codecs.register_error("model_executor.mark", lambda error: ("\udfff", error.end))  # type: ignore[attr-defined]
 
 
-def read_lines(name: str) -> Iterator[tuple[int, str]]:
-    """Each line with its number from 1, without its ending. The name "-" is standard input."""
+def read_lines(name: str, *, checked: bool = True) -> Iterator[tuple[int, str]]:
+    """Each line with its number from 1, without its ending. The name "-" is standard input.
+
+    Without `checked`, a line that is not text is left for `parse_json_line` to refuse, and the rest can be read.
+    """
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).expanduser().open("rb") as file:
             encoding = encoding_of(file.peek(4)[:4])  # type: ignore[attr-defined]
@@ -33,7 +36,7 @@ def read_lines(name: str) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:
                     raise RequestError(f"{name}, line {number}: it is longer than the limit of {MAX_LINE} characters.")
-                if _UNDECODED.search(line):
+                if checked and _UNDECODED.search(line):
                     raise RequestError(f"{name}, line {number}: it is not UTF-8 or UTF-16 text. Save it as UTF-8.")
                 yield number, line.removesuffix("\n").removeprefix("\ufeff")  # Joined files keep their marks.
     except OSError as error:
@@ -42,6 +45,8 @@ def read_lines(name: str) -> Iterator[tuple[int, str]]:
 
 def parse_json_line(line: str) -> Any:
     """The line's value. The caller adds the line's number to a `RequestError`."""
+    if _UNDECODED.search(line):
+        raise RequestError("it is not UTF-8 or UTF-16 text. Save it as UTF-8.")
     try:
         return json.loads(line, object_pairs_hook=_distinct_keys)
     except json.JSONDecodeError as error:

@@ -1,11 +1,29 @@
-"""The arguments that commands share: CONFIG, and a flag for each setting."""
+"""The arguments that commands share: CONFIG, a flag for each setting, and the common sampling options."""
 
 from __future__ import annotations
 
 import argparse
+import sys
+import time
 from dataclasses import fields
+from typing import TYPE_CHECKING
 
 from model_executor.types.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from model_executor.engine.api import Runner
+
+_SAMPLING = {
+    "temperature": "0 is greedy; higher is more random.",
+    "top_k": "Draw from the likeliest k tokens.",
+    "top_p": "Draw from the likeliest tokens that hold this share of the probability.",
+    "min_p": "Leave out tokens below this share of the likeliest one's probability.",
+    "repetition_penalty": "Above 1 discourages tokens that have already occurred.",
+    "max_new_tokens": "The most tokens in an answer.",
+    "seed": "The same seed gives the same answer.",
+    "stop": "End the answer before this text; may be repeated.",
+    "json_schema": "Hold the answer to this JSON schema.",
+}
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +31,32 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings", "These override CONFIG.")
     for spec in fields(Settings):
         flag, text = spec.name.replace("_", "-"), spec.metadata["help"]
-        group.add_argument(f"--{flag}", metavar="VALUE", help=text)
+        if isinstance(spec.default, bool):
+            group.add_argument(f"--{flag}", nargs="?", const=True, metavar="true|false", help=text)
+            off = f"The same as --{flag} false."
+            group.add_argument(f"--no-{flag}", dest=spec.name, action="store_const", const=False, help=off)
+        else:
+            group.add_argument(f"--{flag}", metavar="VALUE", help=text)
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "These override CONFIG's `sampling`; --sampling takes the rest.")
+    for name, text in _SAMPLING.items():
+        flag, action = f"--{name.replace('_', '-')}", "append" if name == "stop" else "store"
+        group.add_argument(flag, dest=f"sampling.{name}", action=action, metavar="VALUE", help=text)
 
 
 def settings_of(arguments: argparse.Namespace) -> Settings:
-    return load_settings(arguments.config, {spec.name: getattr(arguments, spec.name) for spec in fields(Settings)})
+    names = [*(spec.name for spec in fields(Settings)), *(f"sampling.{name}" for name in _SAMPLING)]
+    return load_settings(arguments.config, {name: getattr(arguments, name, None) for name in names})
+
+
+def start_runner(settings: Settings) -> Runner:
+    """Loading takes long enough that silence would look like a hang."""
+    print(f"Loading {settings.model} ...", file=sys.stderr)
+    began = time.perf_counter()
+    from model_executor.engine.api import Runner
+
+    runner = Runner(**vars(settings))
+    print(f"Ready in {time.perf_counter() - began:.1f} s.", file=sys.stderr)
+    return runner

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from model_executor.engine import generation
-from model_executor.engine.chat import chat_prompt
+from model_executor.engine.chat import chat_prompt, has_chat_template
 from model_executor.engine.session import Session, TokenIds, step_sessions
 from model_executor.engine.startup import Parts, start
 from model_executor.types.errors import RequestError
@@ -63,6 +63,10 @@ class Runner:
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._parts.tokenizer
 
+    @property
+    def has_chat_template(self) -> bool:
+        return has_chat_template(self._parts.tokenizer, self._parts.processor)
+
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Result]:
         """One result a prompt, in order. If any prompt is bad, this raises before anything has run."""
         return self._generate(_as_prompts(prompts), params, self._parts.prompts.read)
@@ -87,11 +91,28 @@ class Runner:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """Yield the answer to a prompt or a conversation as it grows. Dropping the iterator aborts the request."""
-        parts = self._parts
-        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        inputs = self._read_chat(prompt, chat_template_kwargs) if is_chat else parts.prompts.read(prompt)
-        request = parts.admission.generation(inputs, parts.admission.sampling(params))
-        return generation.stream(parts.engine, parts.tokenizer, request)
+        request = self._admit(prompt, params, chat_template_kwargs)
+        return generation.stream(self._parts.engine, self._parts.tokenizer, request)
+
+    def as_completed(
+        self,
+        jobs: Iterable[tuple[generation.Key, PromptLike | Conversation, SamplingParams | None]],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[tuple[generation.Key, Result], None, None]:
+        """Take (key, prompt or conversation, params) as there is room, and yield (key, result) as each ends.
+
+        A bad prompt gives a result with the reason "error", and the rest go on.
+        """
+
+        def admit(prompt: object, params: object) -> Request | RequestError:
+            try:
+                return self._admit(prompt, params, chat_template_kwargs)
+            except RequestError as error:
+                return error
+
+        requests = ((key, admit(prompt, params)) for key, prompt, params in jobs)
+        return generation.as_completed(self._parts.engine, self._parts.tokenizer, requests, self.settings.max_num_seqs)
 
     def session(self) -> Session:
         """An empty KV cache for a loop that the caller drives."""
@@ -141,6 +162,12 @@ class Runner:
         if not is_whole(requests) or requests < 1:
             raise RequestError(f"A dummy run needs a whole number of requests, 1 or more, not {requests!r}.")
         return int(requests)
+
+    def _admit(self, prompt: object, params: object, template_arguments: Mapping[str, Any] | None) -> Request:
+        parts = self._parts
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        inputs = self._read_chat(prompt, template_arguments) if is_chat else parts.prompts.read(prompt)
+        return parts.admission.generation(inputs, parts.admission.sampling(params))
 
     def _read_chat(self, conversation: object, template_arguments: Mapping[str, Any] | None) -> ModelInputs:
         parts = self._parts

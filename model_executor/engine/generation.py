@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from model_executor.engine.core import Engine
 from model_executor.engine.text import TextStream, decode_continuation
 from model_executor.runner.readers import HiddenStates, PromptLogprobs
+from model_executor.types.errors import RequestError
 from model_executor.types.request import Request
 from model_executor.types.results import Piece, Result
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Key = TypeVar("Key")
 
 
 @contextmanager
@@ -37,10 +40,38 @@ def run_to_end(engine: Engine, requests: Mapping[Request, TextStream | None]) ->
 
 
 def generate(engine: Engine, tokenizer: PreTrainedTokenizerBase | None, requests: list[Request]) -> list[Result]:
-    # Only a stop string needs the text while the request runs.
-    texts = {each: _text_stream(tokenizer, each) if each.sampling and each.sampling.stop else None for each in requests}
+    texts = {each: _stop_watch(tokenizer, each) for each in requests}
     run_to_end(engine, texts)
     return [_result(request, text, tokenizer) for request, text in texts.items()]
+
+
+def as_completed(
+    engine: Engine,
+    tokenizer: PreTrainedTokenizerBase | None,
+    jobs: Iterator[tuple[Key, Request | RequestError]],
+    window: int,
+) -> Generator[tuple[Key, Result], None, None]:
+    """Keep `window` requests in the engine, and take the next job only when one of them ends."""
+    active: dict[Request, tuple[Key, TextStream | None]] = {}
+    try:
+        while True:
+            while len(active) < window and (job := next(jobs, None)) is not None:
+                key, request = job
+                if isinstance(request, RequestError):
+                    yield key, Result(None, [], [], "error", error=str(request))
+                else:
+                    active[request] = key, _stop_watch(tokenizer, request)
+                    engine.add({request: active[request][1]})
+            if not active:
+                return
+            while not (ended := [request for request in active if request.finish_reason is not None]):
+                engine.step()
+            for request in ended:
+                key, text = active.pop(request)
+                yield key, _result(request, text, tokenizer)
+    finally:
+        for request in active:
+            engine.abort(request)
 
 
 def stream(engine: Engine, tokenizer: PreTrainedTokenizerBase | None, request: Request) -> Generator[Piece, None, None]:
@@ -60,6 +91,11 @@ def stream(engine: Engine, tokenizer: PreTrainedTokenizerBase | None, request: R
 def _text_stream(tokenizer: PreTrainedTokenizerBase | None, request: Request) -> TextStream | None:
     assert request.sampling is not None
     return None if tokenizer is None else TextStream(tokenizer, request.token_ids, request.sampling.stop)
+
+
+def _stop_watch(tokenizer: PreTrainedTokenizerBase | None, request: Request) -> TextStream | None:
+    """Only a stop string needs the text while the request runs."""
+    return _text_stream(tokenizer, request) if request.sampling and request.sampling.stop else None
 
 
 def _wants_logprobs(request: Request) -> bool:

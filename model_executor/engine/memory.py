@@ -14,15 +14,26 @@ GRAPH_BYTES = 256 << 20  # set aside for the CUDA graphs, which can be captured 
 CPU_SHARE = 0.25  # of the free memory
 
 
-def cache_pages(runner: ModelRunner, settings: Settings, working_bytes: int) -> int:
-    """`working_bytes` is what the costliest dummy run needed beyond the weights."""
-    if runner.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(runner.device)
-        room = free - working_bytes - GRAPH_BYTES
-        share = room - int(total * (1 - settings.gpu_memory_utilization))
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def cache_pages(
+    runner: ModelRunner, settings: Settings, working_bytes: int, *, planned: tuple[torch.device, int] | None = None
+) -> int:
+    """`working_bytes` is what the costliest dummy run needed beyond the weights.
+
+    For a runner on the meta device, `planned` is the device that it would use, and what its weights would take there.
+    """
+    device, unloaded = planned or (runner.device, 0)
+    room = free_bytes(device) - unloaded
+    if device.type == "cuda":
+        room -= working_bytes + GRAPH_BYTES
+        share = room - int(torch.cuda.mem_get_info(device)[1] * (1 - settings.gpu_memory_utilization))
     else:
-        room = psutil.virtual_memory().available
         share = int(room * CPU_SHARE)
 
     if settings.kv_cache_tokens is not None:

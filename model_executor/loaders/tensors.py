@@ -112,6 +112,14 @@ def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]
     raise CheckpointError(f"{folder} has no weights: expected {_SINGLE}, or {_INDEX} and its shards.")
 
 
+def tensor_names(folder: Path) -> Collection[str]:
+    """From the index or the headers that the folder holds. Empty where it has neither, whole and readable."""
+    try:
+        return _read_index(folder) or SafetensorsSource(folder).shapes
+    except CheckpointError:
+        return ()
+
+
 def _read_index(folder: Path) -> dict[str, str]:
     """Each tensor's shard. Empty if there is no index."""
     path = folder / _INDEX

@@ -1,0 +1,3 @@
+# A trained mixture of experts that runs on a CPU: 1.3B parameters, 0.4B active, a 2.7 GB download.
+model: ibm-granite/granite-3.1-1b-a400m-instruct
+sampling: {temperature: 0.6, max_new_tokens: 1024}

@@ -1,0 +1,60 @@
+"""Hold a conversation in the terminal."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from model_executor.cli.options import add_sampling, add_settings, settings_of, start_runner
+from model_executor.cli.run import opening, print_answer, user_message
+from model_executor.types.errors import ConfigError, RequestError
+
+_HELP = "/image FILE adds a picture to the next message, /clear starts afresh, /exit or Ctrl-D leaves."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    add_sampling(parser)
+    parser.epilog = f"{_HELP} Ctrl-C stops an answer."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    messages, images, failed = opening(arguments.system), list[str](), False
+    with start_runner(settings_of(arguments)) as runner:
+        if not runner.has_chat_template:
+            raise ConfigError("The checkpoint has no chat template. Use `run` to continue a text.")
+        for line in _typed_lines():
+            command, _, rest = line.partition(" ")
+            if line == "/exit":
+                break
+            if line == "/clear":
+                messages, images = opening(arguments.system), []
+            elif command == "/image":
+                images.append(os.path.expanduser(rest.strip().strip("'\"")))  # Terminals quote a dropped file.
+            elif line:
+                # A turn that fails or is stopped stays out of the history, where it could fail every later one.
+                asked, images = [*messages, user_message(line, images)], []
+                try:
+                    messages = [*asked, {"role": "assistant", "content": print_answer(runner.stream(asked))}]
+                except RequestError as error:
+                    print(f"error: {error}", file=sys.stderr)
+                    failed = True
+                except KeyboardInterrupt:
+                    if not sys.stdin.isatty():
+                        raise
+                    print()
+    return 2 if failed and not sys.stdin.isatty() else 0
+
+
+def _typed_lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` editing and a history.
+        print(_HELP, file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("> " if interactive else "").strip()

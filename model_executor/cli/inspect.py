@@ -1,0 +1,45 @@
+"""Without loading weights: the architecture, its parameters, the memory plan, and whether it fits."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import asdict
+
+from model_executor.cli.options import add_settings, settings_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with exact numbers")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = settings_of(arguments)
+    from model_executor.engine.plan import make_plan
+
+    plan = make_plan(settings)
+    if arguments.json:
+        print(json.dumps(asdict(plan), indent=2))
+        return
+    memory = plan.memory
+    rows = {
+        "model": plan.model,
+        "architecture": f"{plan.architecture}, {plan.layers} layers",
+        "layout": f"{plan.layout} (from the {plan.layout_from})",
+        "parameters": f"{plan.parameters:,}",
+        "active": f"{plan.active_parameters:,} for a text token",
+        "max_model_len": f"{plan.max_model_len:,}",
+        "device": f"{plan.device}, {_size(memory.free_bytes)} free",
+        "weights": f"{_size(memory.weight_bytes)} in {plan.dtype}",
+        "working memory": f"about {_size(memory.working_bytes)}",
+        "KV cache": f"{memory.kv_cache_tokens:,} tokens at {_size(memory.kv_bytes_per_token)} each",
+        "fits": "yes" if plan.fits else f"no. {plan.problem}",
+    }
+    for name, value in rows.items():
+        print(f"{name:<16}{value}")
+
+
+def _size(count: int) -> str:
+    power = min(max((count.bit_length() - 1) // 10, 1), 3)
+    return f"{count / 1024**power:,.1f} {'KMG'[power - 1]}iB"
