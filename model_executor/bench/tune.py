@@ -14,12 +14,12 @@ from tqdm import tqdm
 from model_executor.bench.timing import graph_seconds
 from model_executor.kernels.attention import attend
 from model_executor.kernels.backend import Card, card_of, compiling_in_parallel, power_of_two, triton
-from model_executor.kernels.experts import grouped_product
+from model_executor.kernels.experts import Bank, grouped_product
 from model_executor.kernels.linear import FEW_ROWS, few_rows_product
 from model_executor.kernels.routing import Gate, route
 from model_executor.kernels.tiles import Tile, expert_load, table_key
 from model_executor.layers import Linear, TextMoE
-from model_executor.models import CausalLM
+from model_executor.models import Model
 from model_executor.types.batch import Sequences, pages_for
 
 _BEYOND_L2 = 256 << 20  # bytes of weights to rotate through
@@ -34,7 +34,7 @@ class Problem:
 
 
 @torch.no_grad()
-def tune(model: CausalLM, max_tokens: int, device: torch.device) -> dict[str, dict[str, list]]:
+def tune(model: Model, max_tokens: int, device: torch.device) -> dict[str, dict[str, list]]:
     """This card's part of the tile table. The model may be on the meta device."""
     problems = list(problems_of(model, max_tokens, device))
     with compiling_in_parallel():
@@ -55,7 +55,7 @@ def seconds(problem: Problem, tile: Tile) -> float:
         return float("inf")
 
 
-def problems_of(model: CausalLM, max_tokens: int, device: torch.device) -> Iterator[Problem]:
+def problems_of(model: Model, max_tokens: int, device: torch.device) -> Iterator[Problem]:
     def random(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
 
@@ -74,50 +74,43 @@ def _linear(card: Card, x: Tensor, weights: Tensor, gated: bool) -> Iterator[Pro
         for weight in weights:
             few_rows_product(x[:rows], weight, None, gated, tile)
 
-    shapes = [(16, 128, 8), (16, 256, 6), (16, 512, 3), (32, 128, 6), (32, 256, 4), (64, 128, 4), (128, 128, 3)]
-    for rows, entries in [(1, [1, 2, 4]), (16, [8, 16]), (FEW_ROWS, [FEW_ROWS])]:
-        tiles = [Tile(max(rows, 16), n, k, 4, stages) for n, k, stages in shapes]
-        yield Problem(table_key("linear", *weights.shape[1:]), [*entries], _fitting(tiles, card), partial(run, rows))
+    key, inputs = table_key("linear", *weights.shape[1:]), weights.shape[2]
+    shapes = product((2, 4, 8, 16), (2, 4, 8))
+    tiles = [Tile(1, n, 256 * warps // n, warps, 1) for n, warps in shapes if 512 <= n * inputs // warps <= 6144]
+    if tiles:
+        yield Problem(key, [1], tiles, partial(run, 1))
+    for rows, entries in [(16, [2, 4, 8, 16]), (FEW_ROWS, [FEW_ROWS])]:
+        sizes = [(16, 256, 2, 5), (32, 128, 4, 6), (32, 256, 4, 4), (32, 256, 4, 6), (32, 512, 4, 3), (64, 128, 4, 4)]
+        yield Problem(key, [*entries], _fitting([Tile(rows, *size) for size in sizes], card), partial(run, rows))
 
 
 def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
-    gate, gate_up, down = (
-        Gate(random(*moe.gate.weight.shape).float(), None),
-        *(random(*w.shape) for w in moe.experts.tensors()),
-    )
-    (experts, hidden, width), slots = down.shape, moe.rule.top_k + moe.rule.shared
+    gate = Gate(random(*moe.gate.weight.shape).float(), None)
+    bank = Bank(random(*moe.experts.gate_up.shape), random(*moe.experts.down.shape))
+    (experts, hidden, width), slots = bank.down.shape, moe.rule.top_k + moe.rule.shared
     for rows in (2**power for power in range(power_of_two(2 * max_tokens).bit_length())):
         inputs = [random(rows, hidden) * 50 for _ in range(8 if rows <= 16 else 2)]
-        routes = [route(x, [gate], None, moe.rule) for x in inputs]
-        inner, outputs, load = (
-            random(rows * slots, width),
-            random(rows * slots, hidden),
-            expert_load(rows, slots, experts),
-        )
-        for x, out, weight in ((inputs[0], inner, gate_up), (inner, outputs, down)):
-            calls = [partial(grouped_product, x, out, each, [weight], gated=weight is gate_up) for each in routes]
+        routes, load = [route(x, [gate], None, moe.rule) for x in inputs], expert_load(rows, slots, experts)
+        inner, outputs = random(rows * slots, width), random(rows * slots, hidden)
+        for x, out, weight in ((inputs[0], inner, bank.gate_up), (inner, outputs, bank.down)):
+            calls = [partial(grouped_product, x, out, each, [bank], gated=weight is bank.gate_up) for each in routes]
             key = table_key("experts", *weight.shape[1:])
             yield Problem(key, [load], _fitting(_expert_tiles(load, card), card), partial(_call_all, calls))
 
 
 def _expert_tiles(load: float, card: Card) -> list[Tile]:
     tiles = []
-    if load <= 16:
-        shapes = [(16, 256, 4), (32, 128, 4), (32, 128, 6), (32, 256, 3), (64, 128, 3), (64, 128, 4), (128, 128, 3)]
-        tiles += [Tile(16, n, k, 4, stages) for n, k, stages in shapes]
-    if 4 <= load <= 32:
-        tiles += [Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 4)]
-    if 4 <= load <= 128:
-        tiles += [Tile(64, 64, 128, 4, 3), Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 4), Tile(64, 256, 64, 4, 4)]
+    if load <= 8:
+        tiles += [Tile(16, 32, 128, 4, 4), Tile(16, 32, 256, 4, 3), Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 4)]
+        tiles += [Tile(16, 128, 128, 4, 3)]
+    if 4 <= load <= 16:
+        tiles += [Tile(32, 64, 128, 4, 3)]
+    if 8 <= load <= 128:
+        tiles += [Tile(64, 64, 128, 4, 3), Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 4)]
     if load >= 32:
-        tiles += [
-            Tile(128, 128, 64, 4, 3),
-            Tile(128, 128, 64, 8, 3),
-            Tile(128, 256, 64, 8, 4),
-            Tile(256, 128, 64, 8, 4),
-        ]
-        tiles += [Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 4, persistent=True)]
-    return tiles + [replace(tile, tma=True) for tile in tiles if card.hopper]
+        tiles += [Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 4)]
+        tiles += [Tile(128, 256, 64, 8, 4, persistent=True)]
+    return [replace(tile, tma=card.hopper) for tile in tiles]
 
 
 def _attention(heads: int, kv_heads: int, head_dim: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
@@ -137,10 +130,10 @@ def _attention(heads: int, kv_heads: int, head_dim: int, random: Callable[..., T
 
     decodes = [case(*sizes) for sizes in [(1, 1, 512)] * 4 + [(32, 1, 640)] * 2 + [(1, 1, 32_000), (128, 1, 800)]]
     m = max(power_of_two(group), 16)
-    tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64, 128), (2, 4), (3, 5))]
+    tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64), (2, 4), (3, 5))]
     yield Problem(table_key("decode", group, head_dim), [1], tiles, partial(_call_all, decodes))
-    shapes = [(64, 64, 4), (128, 32, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8), (256, 64, 8)]
-    tiles = [Tile(m, n, k, warps, stages) for (m, n, warps), stages in product(shapes, (3, 5))]
+    shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
+    tiles = [Tile(m, n, k, warps, stages) for (m, n, warps), stages in product(shapes, (5, 7))]
     prefills = [case(4, 2048, 2048), case(1, 2048, 16_384)]
     yield Problem(table_key("prefill", group, head_dim), [1], tiles, partial(_call_all, prefills))
 

@@ -30,6 +30,8 @@ except ModuleNotFoundError:  # The twins need no Triton; the runner refuses a GP
 
 __all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
 
+PREFETCH_BYTES = 16 << 20  # more than this would push itself out of L2
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -78,7 +80,7 @@ def power_of_two(n: int) -> int:
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **constants: Any) -> None:
     """Run a kernel whose constant `OVERLAP` says whether it may start before the previous one has finished.
 
-    Such a kernel must call `wait` before it touches any memory. Until then it may only `prefetch`.
+    Such a kernel must call `wait` before it touches any memory but weights, which no kernel writes.
     """
     if 0 not in grid:
         overlap = card_of(first.device).hopper

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from model_executor.kernels.backend import (
+    PREFETCH_BYTES,
     Kernel,
     TensorDescriptor,
     card_of,
@@ -19,6 +20,7 @@ from model_executor.kernels.backend import (
     launch,
     let_next_start,
     power_of_two,
+    prefetch,
     tl,
     triton,
     wait,
@@ -27,10 +29,13 @@ from model_executor.kernels.linear import linear_reference, load_depth, swiglu_h
 from model_executor.kernels.routing import Routes
 from model_executor.kernels.tiles import Tile, expert_tile
 
+_PREFETCHERS = 128  # programs that share the prefetching
+
 
 class Bank(NamedTuple):
     gate_up: Tensor  # [experts, 2 * width, hidden], gate first
     down: Tensor  # [experts, hidden, width]
+    shared: int = 0  # the last so many experts are visited by every token
 
 
 def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Tensor:
@@ -51,9 +56,8 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Te
     problem = (card_of(x.device), x.itemsize, power_of_two(tokens), len(routes.counts), slots)
     inner = x.new_empty(tokens * slots, max(bank.down.shape[2] for bank in banks))  # in expert order
     outputs = x.new_empty(tokens * slots, hidden)  # in visit order
-    up, down = [bank.gate_up for bank in banks], [bank.down for bank in banks]
-    grouped_product(x, inner, routes, up, expert_tile(*problem, *up[0].shape[1:]), gated=True)
-    grouped_product(inner, outputs, routes, down, expert_tile(*problem, *down[0].shape[1:]), gated=False)
+    grouped_product(x, inner, routes, banks, expert_tile(*problem, *banks[0].gate_up.shape[1:]), gated=True)
+    grouped_product(inner, outputs, routes, banks, expert_tile(*problem, *banks[0].down.shape[1:]), gated=False)
     out = x.new_empty(tokens, hidden)
     launch(_sum_kernel, (tokens, cdiv(hidden, 512)), outputs, out, SLOTS=slots, HIDDEN=hidden, BLOCK=512, num_warps=2)
     return out
@@ -62,8 +66,9 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Te
 fused_experts = Kernel(fused_experts_triton, fused_experts_reference)
 
 
-def grouped_product(x: Tensor, out: Tensor, routes: Routes, weights: list[Tensor], tile: Tile, gated: bool) -> None:
-    """The first product (`gated`) or the second, over each bank's weights [experts, outputs, inputs]."""
+def grouped_product(x: Tensor, out: Tensor, routes: Routes, banks: Sequence[Bank], tile: Tile, gated: bool) -> None:
+    """The first product (`gated`) or the second."""
+    weights = [bank.gate_up if gated else bank.down for bank in banks]
     (tokens, slots), experts, halves = routes.weights.shape, len(routes.counts), 2 if gated else 1
     shapes = [(len(weight), weight.shape[1] // halves, weight.shape[2]) for weight in weights]
     tma = tile.tma and all(inputs * x.itemsize % 16 == 0 for _, _, inputs in shapes)
@@ -79,11 +84,48 @@ def grouped_product(x: Tensor, out: Tensor, routes: Routes, weights: list[Tensor
     if tile.persistent:
         programs = min(programs, card_of(x.device).processors)
     (text, image), (text_shape, image_shape) = (*sources, None)[:2], (*shapes, (0, 0, 0))[:2]
+    # Shared experts are needed whatever the router says, so they are fetched while it decides.
+    shared = weights[0][-banks[0].shared :] if gated and banks[0].shared else None
+    share = 0 if shared is None else min(shared.numel(), PREFETCH_BYTES // x.itemsize) // _PREFETCHERS
     launch(
-        _experts_kernel, (programs,), x, out, text, image, *routes, tokens, *text_shape, *image_shape,
+        _experts_kernel, (programs,), x, out, text, image, shared, *routes, tokens, share, *text_shape, *image_shape,
         X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, HALVES=halves, TMA=tma,
-        EXPERTS_BLOCK=power_of_two(experts), M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+        PREFETCHERS=_PREFETCHERS, EXPERTS_BLOCK=power_of_two(experts),
+        M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+@triton.jit
+def _tile(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, bank: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
+    expert: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    SLOTS: tl.constexpr, HALVES: tl.constexpr, TMA: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first M of `rows` visits, which start at `first_row` in expert order, and the outputs from `first`."""
+    live, row = tl.arange(0, M) < rows, first_row + tl.arange(0, M)
+    visit = tl.load(visits_ptr + tl.arange(0, M), live, 0).to(tl.int64)
+    x_ptrs = x_ptr + (visit // SLOTS if HALVES == 2 else row)[:, None] * X_STRIDE + tl.arange(0, K)[None, :]
+    if not TMA:
+        weight_row = expert.to(tl.int64) * HALVES * OUTPUTS + weight_rows(first, OUTPUTS, HALVES, N)
+        weight_ptrs = bank + weight_row[:, None] * INPUTS + tl.arange(0, K)[None, :]
+    if HALVES == 1:
+        routing_weight = tl.load(weights_ptr + visit, live, 0.0)
+    product = tl.zeros((M, N), tl.float32)
+    for depth in range(0, INPUTS, K):
+        x = load_depth(x_ptrs, depth, live, INPUTS, K)
+        if TMA:
+            weight = tl.reshape(bank.load([expert * HALVES, first, depth]), (N, K))
+        else:
+            weight = load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
+        product = tl.dot(x, weight.T, product, input_precision="ieee")
+
+    if HALVES == 2:
+        result = swiglu_halves(product, M, N)
+    else:
+        result, row = product * routing_weight[:, None], visit
+    column = first + tl.arange(0, N // HALVES)[None, :]
+    tl.store(out_ptr + row[:, None] * OUT_STRIDE + column, result, live[:, None] & (column < OUTPUTS))
 
 
 @triton.jit
@@ -108,43 +150,35 @@ def _bank_tiles(
         before = tiles_through <= row_tile
         # One reduction finds all three: the expert, and the tiles and rows of the experts before it.
         packed = tl.sum(tl.where(before, (counts.to(tl.int64) << 34) + (tiles.to(tl.int64) << 12) + 1, 0))
-        expert, rows_before = (packed & 0xFFF).to(tl.int32), packed >> 34
-        place = (row_tile - ((packed >> 12) & 0x3FFFFF).to(tl.int32)) * M + tl.arange(0, M)
-        live = place < tl.sum(tl.where(index == expert, counts, 0))
-        visit = tl.load(visits_ptr + expert.to(tl.int64) * tokens + place, live, 0).to(tl.int64)
-
-        x_row = visit // SLOTS if HALVES == 2 else rows_before + place
-        x_ptrs = x_ptr + x_row[:, None] * X_STRIDE + tl.arange(0, K)[None, :]
-        if not TMA:
-            weight_row = (expert - FIRST).to(tl.int64) * HALVES * OUTPUTS + weight_rows(first, OUTPUTS, HALVES, N)
-            weight_ptrs = bank + weight_row[:, None] * INPUTS + tl.arange(0, K)[None, :]
-        product = tl.zeros((M, N), tl.float32)
-        for depth in range(0, INPUTS, K):
-            x = load_depth(x_ptrs, depth, live, INPUTS, K)
-            if TMA:
-                weight = tl.reshape(bank.load([(expert - FIRST) * HALVES, first, depth]), (N, K))
-            else:
-                weight = load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
-            product = tl.dot(x, weight.T, product, input_precision="ieee")
-
-        if HALVES == 2:
-            result, out_row = swiglu_halves(product, M, N), rows_before + place
+        expert, done = (packed & 0xFFF).to(tl.int32), (row_tile - ((packed >> 12) & 0x3FFFFF).to(tl.int32)) * M
+        rows, first_row = tl.sum(tl.where(index == expert, counts, 0)) - done, (packed >> 34) + done
+        visits = visits_ptr + expert.to(tl.int64) * tokens + done
+        if M >= 128 and rows <= M // 2:  # An expert's last tile is often mostly padding.
+            _tile(
+                x_ptr, out_ptr, bank, weights_ptr, visits, expert - FIRST, first_row, rows, first,
+                OUTPUTS, INPUTS, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, TMA, M // 2, N, K,
+            )  # fmt: skip
         else:
-            result, out_row = product * tl.load(weights_ptr + visit, live, 0.0)[:, None], visit
-        column = first + tl.arange(0, WIDTH)[None, :]
-        tl.store(out_ptr + out_row[:, None] * OUT_STRIDE + column, result, live[:, None] & (column < OUTPUTS))
+            _tile(
+                x_ptr, out_ptr, bank, weights_ptr, visits, expert - FIRST, first_row, rows, first,
+                OUTPUTS, INPUTS, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, TMA, M, N, K,
+            )  # fmt: skip
     return (work + tl.num_programs(0) - total % tl.num_programs(0)) % tl.num_programs(0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _experts_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, text: tl.tensor, image: tl.tensor,
-    weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
+    x_ptr: tl.tensor, out_ptr: tl.tensor, text: tl.tensor, image: tl.tensor, shared_ptr: tl.tensor,
+    weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor, share: tl.tensor,
     TEXT: tl.constexpr, TEXT_OUTPUTS: tl.constexpr, TEXT_INPUTS: tl.constexpr,
     IMAGE: tl.constexpr, IMAGE_OUTPUTS: tl.constexpr, IMAGE_INPUTS: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr, TMA: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    PREFETCHERS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    if shared_ptr is not None:
+        if tl.program_id(0) < PREFETCHERS:
+            prefetch(shared_ptr + tl.program_id(0) * share, share, OVERLAP)
     wait(OVERLAP)
     counts = tl.load(counts_ptr + tl.arange(0, EXPERTS_BLOCK), tl.arange(0, EXPERTS_BLOCK) < TEXT + IMAGE, 0)
     work = _bank_tiles(

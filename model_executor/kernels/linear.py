@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.kernels.backend import (
+    PREFETCH_BYTES,
     Kernel,
     card_of,
     cdiv,
@@ -23,7 +24,6 @@ from model_executor.kernels.backend import (
 from model_executor.kernels.tiles import Tile, linear_tile
 
 FEW_ROWS = 32
-_PREFETCH_BYTES = 20 << 20  # more than this would push itself out of L2
 _UPCAST_ROWS = 6  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
 
 
@@ -72,7 +72,7 @@ def few_rows_product(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool
     out = x.new_empty(rows, outputs)
     launch(
         _linear_kernel, (cdiv(outputs, tile.n // halves), cdiv(rows, tile.m)), x, weight, bias, out, rows,
-        OUTPUTS=outputs, INPUTS=inputs, HALVES=halves, PREFETCH=_PREFETCH_BYTES // (inputs * x.itemsize * halves),
+        OUTPUTS=outputs, INPUTS=inputs, HALVES=halves, PREFETCH=PREFETCH_BYTES // (inputs * x.itemsize * halves),
         M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
@@ -103,6 +103,25 @@ def load_depth(
         return tl.load(pointers + depth, live[:, None] & (depth + tl.arange(0, K) < INPUTS)[None, :], 0.0)
 
 
+@triton.jit
+def _vector_product(
+    x_ptrs: tl.tensor, weight_ptrs: tl.tensor,
+    INPUTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One row times N whole weight rows, which are read into registers while the kernels before this one still run."""
+    weights = ()  # type: tuple
+    for depth in tl.static_range(0, INPUTS, K):
+        weights = weights + (load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K),)
+    wait(OVERLAP)
+    let_next_start(OVERLAP)
+    product = tl.zeros((N, K), tl.float32)
+    x_ptrs = tl.broadcast_to(x_ptrs, (N, K))  # Each thread loads its own part of x: L1 is quicker than a shuffle.
+    for depth in tl.static_range(0, INPUTS, K):
+        x = load_depth(x_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
+        product += weights[depth // K].to(tl.float32) * x.to(tl.float32)
+    return tl.sum(product, 1)[None, :]
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor,
@@ -110,23 +129,24 @@ def _linear_kernel(
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = N // HALVES
-    first = tl.program_id(0) * WIDTH
-    if first < PREFETCH:
-        for half in tl.static_range(HALVES):
-            start = (half * OUTPUTS + first).to(tl.int64) * INPUTS
-            prefetch(weight_ptr + start, tl.minimum(WIDTH, OUTPUTS - first) * INPUTS, OVERLAP)
-    wait(OVERLAP)
-
-    row = tl.program_id(1) * M + tl.arange(0, M)
+    first, row = tl.program_id(0) * WIDTH, tl.program_id(1) * M + tl.arange(0, M)
     weight_row = weight_rows(first, OUTPUTS, HALVES, N)
     x_ptrs = x_ptr + row[:, None] * INPUTS + tl.arange(0, K)[None, :]
     weight_ptrs = weight_ptr + weight_row[:, None].to(tl.int64) * INPUTS + tl.arange(0, K)[None, :]
-    product = tl.zeros((M, N), tl.float32)
-    for depth in range(0, INPUTS, K):
-        x = load_depth(x_ptrs, depth, row < rows, INPUTS, K)
-        weight = load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
-        product = tl.dot(x, weight.T, product, input_precision="ieee")
-    let_next_start(OVERLAP)
+    if M == 1:
+        product = _vector_product(x_ptrs, weight_ptrs, INPUTS, N, K, OVERLAP)
+    else:
+        if first < PREFETCH:
+            for half in tl.static_range(HALVES):
+                start = (half * OUTPUTS + first).to(tl.int64) * INPUTS
+                prefetch(weight_ptr + start, tl.minimum(WIDTH, OUTPUTS - first) * INPUTS, OVERLAP)
+        wait(OVERLAP)
+        product = tl.zeros((M, N), tl.float32)
+        for depth in range(0, INPUTS, K):
+            x = load_depth(x_ptrs, depth, row < rows, INPUTS, K)
+            weight = load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
+            product = tl.dot(x, weight.T, product, input_precision="ieee")
+        let_next_start(OVERLAP)
 
     if bias_ptr is not None:
         product += tl.load(bias_ptr + weight_row).to(tl.float32)[None, :]

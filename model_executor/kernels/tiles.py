@@ -53,9 +53,13 @@ def table_key(operation: str, *shape: int) -> str:
 @cache
 def linear_tile(card: Card, itemsize: int, rows: int, outputs: int, inputs: int) -> Tile:
     """For a dense product of few rows, where only the streaming of weights counts."""
-    n = min(max(power_of_two(outputs // (2 * card.processors)), 16), 64)
-    rule = Tile(max(rows, 16), n, k=128 if n == 64 else 256, warps=4, stages=4)
-    return _measured(card, itemsize, table_key("linear", outputs, inputs), rows) or _fit(rule, card, itemsize, inputs)
+    if rows == 1:  # A program holds its n weight rows in registers, about 64 a thread at most.
+        n = min(max(16384 // power_of_two(inputs * itemsize // 2), 2), 8)
+        warps = min(max(power_of_two(n * inputs * itemsize) // 8192, 4), 16)
+        rule = Tile(1, n, min(256 * warps // n, power_of_two(inputs)), warps, stages=1)
+    else:
+        rule = _fit(Tile(max(rows, 16), n=32, k=256 if rows <= 16 else 128, warps=4, stages=4), card, itemsize, inputs)
+    return _measured(card, itemsize, table_key("linear", outputs, inputs), rows) or rule
 
 
 @cache
@@ -63,9 +67,9 @@ def expert_tile(card: Card, itemsize: int, rows: int, experts: int, slots: int, 
     """For a grouped product in which each of `rows` tokens visits `slots` of the experts."""
     load = expert_load(rows, slots, experts)
     if load <= 8:
-        rule = Tile(16, 64, 128, warps=4, stages=4)
+        rule = Tile(16, 64, 128, warps=4, stages=3)
     elif load <= 64:
-        rule = Tile(64, 128, 64, warps=4, stages=4)
+        rule = Tile(64, 128, 64, warps=4, stages=3, tma=card.hopper)
     else:
         rule = Tile(128, 256, 64, warps=8, stages=4, tma=card.hopper)
     return _measured(card, itemsize, table_key("experts", outputs, inputs), load) or _fit(rule, card, itemsize, inputs)
@@ -78,10 +82,11 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     if decode:
         rule = Tile(max(power_of_two(group), 16), 64, k, warps=4, stages=3)
     else:
-        rule = Tile(128, 64, k, warps=8, stages=3)
+        rule = Tile(128, 64, k, warps=8, stages=5)
     if itemsize == 4:
         rule = replace(rule, m=rule.m if decode else 32, n=32, warps=4, stages=2)
-    while (rule.m + 2 * rule.n * rule.stages) * k * itemsize > card.shared_memory and rule.n > 16:
+    # Half of the stages go to the page table, which must be read before the keys and values can be.
+    while (rule.m + rule.n * (rule.stages + 1)) * k * itemsize > card.shared_memory and rule.n > 16:
         rule = replace(rule, n=rule.n // 2)
     return _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1) or rule
 

@@ -42,7 +42,7 @@ class Experts(Layer):
         self.down = parameter(routed + shared, hidden_size, width)
 
     def tensors(self) -> Bank:
-        return Bank(self.gate_up, self.down)
+        return Bank(self.gate_up, self.down, self.shared)
 
     def named_slots(self, first: int, stacked: str) -> Slots:
         """Experts one by one, numbered from `first`, or all in two tensors under the prefix `stacked`."""

@@ -39,6 +39,7 @@ def launch_everything(dtype, tokens):
     sampling.draw.triton(empty(1, 103424), angles, ints)
     gate = routing.Gate(empty(64, 2560, dtype=torch.float32), empty(1, 64, dtype=torch.float32))
     banks = [experts.Bank(empty(n, 2 * width, 2560), empty(n, 2560, width)) for n, width in [(66, 1536), (64, 512)]]
+    banks[0] = banks[0]._replace(shared=2)
     for count, types in [(1, None), (2, ints)]:
         routes = routing.route.triton(x, [gate] * count, types, routing.Rule(6, 2, 1e-12))
         experts.fused_experts.triton(x, routes, banks[:count])

@@ -22,7 +22,7 @@ def test_rms_norm(on, size):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs", "has_bias"),
-    [(0, 32, 64, False), (1, 64, 512, False), (17, 202, 511, True), (40, 2100, 72, True)],
+    [(0, 32, 64, False), (1, 64, 512, False), (1, 22, 2777, True), (17, 202, 511, True), (40, 2100, 72, True)],
 )
 def test_linear(on, rows, outputs, inputs, has_bias, gated):
     x, weight = on.randn(rows, inputs), on.randn(outputs, inputs, scale=0.2 * inputs**-0.5)

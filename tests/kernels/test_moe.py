@@ -19,7 +19,7 @@ def layer(on, hidden, shapes, shared=0):
         gates.append(Gate(weight, on.randn(1, count, scale=0.3 / count, dtype=torch.float32)))
         count += shared if index == 0 else 0
         gate_up = on.randn(count, 2 * width, hidden, scale=hidden**-0.5)
-        banks.append(Bank(gate_up, on.randn(count, hidden, width, scale=width**-0.5)))
+        banks.append(Bank(gate_up, on.randn(count, hidden, width, scale=width**-0.5), shared * (index == 0)))
     return gates, banks
 
 
@@ -54,7 +54,7 @@ def test_most_experts_are_empty(on, tokens):
     check(on, x, gates, banks, None, rule)
 
 
-@pytest.mark.parametrize("tile", [Tile(64, 64, 64, 4, 3, tma=True), Tile(16, 32, 32, 4, 2, persistent=True)], ids=str)
+@pytest.mark.parametrize("tile", [Tile(128, 64, 64, 4, 3, tma=True), Tile(64, 32, 32, 4, 2, persistent=True)], ids=str)
 def test_tensor_descriptors_and_persistent_programs(on, tile, monkeypatch):
     if tile.tma and on.device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this card has no tensor descriptors")
@@ -88,6 +88,7 @@ def test_random_shapes(on, seed):
 @pytest.mark.parametrize("shapes", [[(64, 1536)], [(64, 1536), (64, 512)]], ids=["text", "multimodal"])
 def test_ernies_shape_at_every_tile_and_past_32_bit_offsets(on, shapes):
     (gates, banks), rule = layer(on, 2560, shapes, shared=2), Rule(6, 2, 1e-12)
+    exact = [Bank(bank.gate_up.float(), bank.down.float()) for bank in banks]
     for tokens in [*(2**power for power in range(15)), 140_000]:
         x = on.randn(tokens, 2560)
         types = on.ints(torch.rand(tokens) < 0.75) if len(shapes) == 2 else None
@@ -95,4 +96,5 @@ def test_ernies_shape_at_every_tile_and_past_32_bit_offsets(on, shapes):
         # Among this many tokens a few near-ties flip, so the product is compared on the same routes.
         same = (routes.weights - route.reference(x, gates, types, rule).weights).abs().amax(1) < 1e-5
         assert same.float().mean() > 0.999
-        on.assert_close(fused_experts.triton(x, routes, banks), fused_experts.reference(x, routes, banks))
+        expected = fused_experts.reference(x.float(), routes, exact).to(on.dtype)
+        on.assert_close(fused_experts.triton(x, routes, banks), expected)
