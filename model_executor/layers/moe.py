@@ -77,15 +77,16 @@ class _MoE(Layer):
         """
         prefix = prefix.removesuffix(".") + "." if prefix else ""
         keys, slots = [key for key in state_dict if key.startswith(prefix)], slots_of(self)
-        layout = WeightMap({f"^.{{{len(prefix)}}}": ""})
+        layout = WeightMap({f"^.{{{len(prefix)}}}": "", r"^gate\.moe_statics": "moe_statics"})
+        two_rows = tuple(getattr(state_dict.get(prefix + BIAS), "shape", ()))[:-1] == (2,)
         if any("up_gate_proj" in key for key in keys):
             layout |= PADDLE
-        elif f"{prefix}gate.weight_1" in keys:  # Checkpoints with two routers store both [hidden, experts].
+        elif two_rows or f"{prefix}gate.weight_1" in keys:  # Where there are two routers, both are [hidden, experts].
             layout |= WeightMap(transposed=(r"^gate\.weight",))
         tensors = {key: as_weight(key, state_dict[key]) for key in keys if layout.target(key) in slots}
-        taken, bias = set(tensors), tensors.get(prefix + BIAS)
-        if bias is not None and bias.dim() == 2 and len(bias) == 2 and len(self.banks()) == 1:
-            tensors[prefix + BIAS] = bias[self.token_types[0], None]
+        taken = set(tensors)
+        if two_rows and prefix + BIAS in taken and len(self.banks()) == 1:
+            tensors[prefix + BIAS] = tensors[prefix + BIAS][self.token_types[0], None]
             taken.remove(prefix + BIAS)
         plan = LoadPlan(slots, layout, {key: tuple(tensor.shape) for key, tensor in tensors.items()}, prefix)
         for key, tensor in tensors.items():

@@ -116,8 +116,9 @@ def _as_keys(missing: list[str], filled_by: Mapping[str, str], prefix: str) -> l
     prefixes = {name.split(".")[0]: key.removesuffix(name) for name, key in filled_by.items() if key.endswith(name)}
     prefix, keys = prefixes.get("layers", prefix), []
     for name in missing:
-        pieces, numbers = _NUMBER.split(examples.get(_NUMBER.sub("", name), "")), _NUMBER.findall(name)
-        if 0 < len(pieces) - 1 <= len(numbers):
+        example, numbers = examples.get(_NUMBER.sub("", name), ""), _NUMBER.findall(name)
+        if numbers and len(pieces := _NUMBER.split(example)) > 1:
+            numbers = _NUMBER.findall(example)[: -len(numbers)] + numbers  # A layer on its own has one in its prefix.
             keys.append(
                 "".join(piece + number for piece, number in zip(pieces[:-1], numbers, strict=False)) + pieces[-1]
             )
