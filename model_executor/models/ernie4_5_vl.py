@@ -51,12 +51,12 @@ class ErnieVL(Ernie):
             raise CheckpointError(f"config.json merges {frames} frames into a token, but only 2 is implemented.")
         if len(config["mlp_layer_types"]) < config.num_layers:
             raise CheckpointError(f"config.json: mlp_layer_types must name all {config.num_layers} layers.")
-        height, width, time = section = config.rope.get("mrope_section") or [22, 22, 20]
-        if height != width or min(section) < 0 or 2 * sum(section) != config.head_dim:
+        section = config.rope.get("mrope_section") or [22, 22, 20]  # height, width, time
+        if len(section) != 3 or section[0] != section[1] or min(section) < 0 or 2 * sum(section) != config.head_dim:
             raise CheckpointError(
-                f"config.json: mrope_section {section} must sum to {config.head_dim // 2}, with its first two equal."
+                f"config.json: mrope_section {section} must be [n, n, m], and sum to {config.head_dim // 2}."
             )
-        return replace(config, rope_axes=(_HEIGHT, _WIDTH) * height + (_TIME,) * time)
+        return replace(config, rope_axes=(_HEIGHT, _WIDTH) * section[0] + (_TIME,) * section[2])
 
     def build_mlp(self, config: ModelConfig, index: int) -> nn.Module:
         if config["mlp_layer_types"][index] == "dense":

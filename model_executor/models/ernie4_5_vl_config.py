@@ -10,6 +10,7 @@ from model_executor.types.errors import CheckpointError
 
 _PATCH_ID = 100295  # Paddle configs name no token ids. The markers' ids are transformers' defaults.
 _TOP_LEVEL = ("architectures", "dtype", "torch_dtype", "quantization_config")
+_REQUIRED = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "moe_k")
 _REWRITTEN = ("model_type", "auto_map", "vision_config", "rope_theta", "rope_scaling")
 
 
@@ -45,6 +46,7 @@ def _text_config(flat: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "rope_parameters": rope,
         **{key: value for key, value in flat.items() if key not in _TOP_LEVEL + _REWRITTEN},
+        **{key: flat[key] for key in _REQUIRED},
         "moe_num_experts": experts,
         "moe_intermediate_size": _pair(flat["moe_intermediate_size"]),
         "moe_num_shared_experts": flat.get("moe_num_shared_experts") or 0,
