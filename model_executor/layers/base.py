@@ -40,30 +40,29 @@ def parameter(*shape: int, fill: float = 0.0, dtype: torch.dtype | None = None) 
 
 def swap_layers(model: nn.Module, swaps: Mapping[str, str]) -> None:
     """Rebuild every layer of each named class as its replacement, from the same arguments."""
+    replaced = _swap(model, {LAYERS[old]: LAYERS[new] for old, new in swaps.items()})
     for old, new in swaps.items():
-        if not _swap(model, LAYERS[old], LAYERS[new]):
+        if LAYERS[old] not in replaced:
             raise ConfigError(f"layers: {type(model).__name__} has no {old!r} layer to replace with {new!r}.")
 
 
-def _swap(module: nn.Module, old: type, new: type) -> int:
-    count = 0
+def _swap(module: nn.Module, swaps: Mapping[type, type]) -> set[type]:
+    """Parents go first, since a rebuilt one makes new children. A replacement may wrap the class that it replaces."""
+    replaced: set[type] = set()
     for name, child in module.named_children():
-        if type(child) is not old:
-            count += _swap(child, old, new)
-            continue
-        if not isinstance(child, Layer):
-            raise ConfigError(f"layers: {old.__name__} can be replaced only if it derives from Layer.")
-        args, kwargs = child._arguments
-        try:
-            replacement = new(*args, **kwargs)
-        except TypeError as error:
-            raise ConfigError(f"layers: {new.__name__} must take the arguments of {old.__name__}: {error}") from error
-        setattr(module, name, replacement)
-        if isinstance(module, Layer):  # A later swap of this parent must be built from the new child.
-            args, kwargs = module._arguments
-            module._arguments = (
-                tuple(replacement if value is child else value for value in args),
-                {key: replacement if value is child else value for key, value in kwargs.items()},
-            )
-        count += 1
-    return count
+        if (old := type(child)) in swaps:
+            setattr(module, name, _rebuilt(child, swaps[old]))
+            replaced.add(old)
+        replaced |= _swap(getattr(module, name), {cls: new for cls, new in swaps.items() if cls is not old})
+    return replaced
+
+
+def _rebuilt(layer: nn.Module, new: type) -> nn.Module:
+    old = type(layer).__name__
+    if not isinstance(layer, Layer):
+        raise ConfigError(f"layers: {old} can be replaced only if it derives from Layer.")
+    args, kwargs = layer._arguments
+    try:
+        return new(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(f"layers: {new.__name__} must take the arguments of {old}: {error}") from error
