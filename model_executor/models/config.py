@@ -14,6 +14,8 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     if quantization := given.get("quantization_config"):
         method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
         raise CheckpointError(f"config.json has a quantization_config ({method}), which is not implemented.")
+    if given.get("per_layer_config") or (given.get("text_config") or {}).get("per_layer_config"):
+        raise CheckpointError("config.json has a per_layer_config, which is not implemented.")
     raw = _with_defaults(given)
     text = raw.get("text_config") or raw
 
@@ -28,7 +30,11 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
         "rope_theta": text.get("rope_theta", 10000.0),
         **(text.get("rope_parameters") or text.get("rope_scaling") or {}),
     }
+    if any(isinstance(value, Mapping) for value in rope.values()):
+        raise CheckpointError("config.json gives rope_parameters for each type of layer, which is not implemented.")
     rope.setdefault("rope_type", rope.get("type", "default"))
+    if original := text.get("original_max_position_embeddings"):  # In transformers, the outer one wins.
+        rope["original_max_position_embeddings"] = original
     max_positions = size("max_position_embeddings")
     if rope["rope_type"] == "yarn" and rope.get("factor"):  # Users add YaRN to a config without raising its limit.
         original = rope.setdefault("original_max_position_embeddings", max_positions)

@@ -7,6 +7,7 @@ from typing import Any
 from model_executor.layers import Attention, DecoderLayer, TextMoE, WeightMap
 from model_executor.models.base import CausalLM
 from model_executor.registry import register_model
+from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import ModelConfig
 
 
@@ -15,6 +16,9 @@ class GraniteMoE(CausalLM):
     @classmethod
     def read_config(cls, raw: Mapping[str, Any]) -> ModelConfig:
         config = super().read_config(raw)
+        for key in ("attention_multiplier", "logits_scaling"):
+            if config[key] == 0:
+                raise CheckpointError(f"config.json sets {key} to 0, which leaves nothing of the model.")
         return replace(
             config,
             embedding_scale=config["embedding_multiplier"],
