@@ -143,6 +143,8 @@ def _request_of(line: str) -> dict[str, Any]:
     given = parse_json_line(line)
     if not isinstance(given, str | dict):
         raise RequestError('it must be a string, or an object with "prompt" or "messages".')
+    if isinstance(given, dict) and not isinstance(given.get("id"), str | int | None):
+        raise RequestError('"id" must be a string or a whole number.')
     return {"prompt": given} if isinstance(given, str) else given
 
 
