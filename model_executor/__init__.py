@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from model_executor.registry import register_layer, register_model
 from model_executor.types.errors import CacheFullError, CheckpointError, ConfigError, ModelExecutorError, RequestError
-from model_executor.types.params import SamplingParams
+from model_executor.types.params import PoolingParams, SamplingParams
 from model_executor.types.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "ModelExecutorError",
+    "PoolingParams",
     "Prompt",
     "RequestError",
     "Runner",

@@ -6,7 +6,7 @@ from torch import nn
 
 from model_executor.bench.workloads import IMAGE_SIDE, IMAGE_TOKENS, Workload
 from model_executor.layers import ImageMoE, TextMoE
-from model_executor.models import CausalLM
+from model_executor.models import Model
 
 CARD = "H100"
 BYTES_PER_SECOND = 3.0e12  # both measured on that card
@@ -25,7 +25,7 @@ def expert_costs(module: nn.Module, text_rows: float, image_rows: float = 0) -> 
     return multiplied, read
 
 
-def floor_seconds(model: CausalLM, work: Workload) -> float:
+def floor_seconds(model: Model, work: Workload) -> float:
     config, itemsize = model.config, model.embed_tokens.weight.itemsize
     dense = sum(weight.numel() for name, weight in model.layers.named_parameters() if ".experts." not in name)
     head, images = config.vocab_size * config.hidden_size, work.image * IMAGE_TOKENS
@@ -45,7 +45,7 @@ def floor_seconds(model: CausalLM, work: Workload) -> float:
     return seconds
 
 
-def _tower_products(model: CausalLM) -> float:
+def _tower_products(model: Model) -> float:
     """Of the vision blocks for one image. The resampler is left out."""
     vision, patches = model.config.raw["vision_config"], IMAGE_SIDE**2
     width = vision["hidden_size"]

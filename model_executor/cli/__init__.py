@@ -13,7 +13,7 @@ from importlib import import_module
 
 from model_executor.types.errors import ModelExecutorError
 
-COMMANDS = ("run", "chat", "inspect", "bench", "tune")
+COMMANDS = ("run", "chat", "embed", "inspect", "bench", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

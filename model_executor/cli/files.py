@@ -31,7 +31,7 @@ def read_lines(name: str, *, checked: bool = True) -> Iterator[tuple[int, str]]:
     """
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).expanduser().open("rb") as file:
-            encoding = encoding_of(file.peek(4)[:4])  # type: ignore[attr-defined]
+            encoding = encoding_of(file.peek(4)[:4])  # type: ignore[union-attr]
             text = io.TextIOWrapper(file, encoding, "model_executor.mark")
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 
 from model_executor.engine.grammar import Grammars
-from model_executor.models import CausalLM
+from model_executor.models import Model
 from model_executor.runner.readers import HiddenStates, PromptLogprobs
 from model_executor.types.batch import PAGE_SIZE
-from model_executor.types.errors import CheckpointError, RequestError
+from model_executor.types.errors import CheckpointError, PromptError, RequestError
 from model_executor.types.params import Sampling, SamplingParams, generation_defaults, resolve_sampling
 from model_executor.types.prompt import ModelInputs, Span
 from model_executor.types.request import Request, RowReader
@@ -24,11 +24,13 @@ from model_executor.types.settings import Settings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+T = TypeVar("T")
+
 
 class Admission:
     def __init__(
         self,
-        model: CausalLM,
+        model: Model,
         tokenizer: PreTrainedTokenizerBase | None,
         settings: Settings,
         generation_config: Mapping[str, Any],
@@ -42,6 +44,7 @@ class Admission:
         self._grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
 
     def sampling(self, params: object) -> Sampling:
+        require_task(self._model, "generate")
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}.")
         sampling, vocab = resolve_sampling(params or SamplingParams(), *self._defaults), self._model.config.vocab_size
@@ -90,8 +93,32 @@ class Admission:
         )
 
 
+def require_task(model: Model, task: str) -> None:
+    if task not in model.tasks:
+        needs = {
+            "generate": "a checkpoint with an output head, and runner: auto or generate",
+            "classify": "a *ForSequenceClassification checkpoint",
+            "score": "a *ForSequenceClassification checkpoint with one label",
+        }
+        raise RequestError(
+            f"The task {task!r} is not supported: this runner can do {', '.join(model.tasks)}. "
+            f"It needs {needs.get(task, 'runner: auto or pooling')}."
+        )
+
+
+def admit_each(count: int, admit: Callable[[int], T]) -> list[T]:
+    """An error says which of several prompts it is about."""
+    admitted: list[T] = []
+    try:
+        for index in range(count):
+            admitted.append(admit(index))
+    except RequestError as error:
+        raise PromptError(str(error), len(admitted), count) from error
+    return admitted
+
+
 def _end_tokens(
-    generation_config: Mapping[str, Any], model: CausalLM, tokenizer: PreTrainedTokenizerBase | None
+    generation_config: Mapping[str, Any], model: Model, tokenizer: PreTrainedTokenizerBase | None
 ) -> frozenset[int]:
     """From the first of generation_config.json, config.json and the tokenizer that names any."""
     config = model.config

@@ -6,26 +6,28 @@ import gc
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from model_executor.engine import generation
+from model_executor.engine import generation, pooling
+from model_executor.engine.admission import admit_each, require_task
 from model_executor.engine.chat import chat_prompt, has_chat_template
 from model_executor.engine.session import Session, TokenIds, step_sessions
 from model_executor.engine.startup import Parts, start
 from model_executor.types.errors import RequestError
-from model_executor.types.params import SamplingParams
+from model_executor.types.params import PoolingParams, SamplingParams
 from model_executor.types.prompt import ModelInputs, Prompt
 from model_executor.types.request import Request
-from model_executor.types.results import DummyRun, Piece, Result
+from model_executor.types.results import DummyRun, Piece, PlannedMemory, Result
 from model_executor.types.settings import load_settings
 from model_executor.types.values import is_whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+T = TypeVar("T")
 PromptLike = str | Sequence[int] | Prompt
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -66,6 +68,16 @@ class Runner:
     @property
     def has_chat_template(self) -> bool:
         return has_chat_template(self._parts.tokenizer, self._parts.processor)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What this runner can do: "generate", and the tasks of `PoolingParams`."""
+        return self._parts.engine.runner.model.tasks
+
+    @property
+    def planned_memory(self) -> PlannedMemory | None:
+        """What warm-up measured on a GPU, and the peak that no batch will pass. None on a CPU or without warm-up."""
+        return self._parts.warmup.plan
 
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Result]:
         """One result a prompt, in order. If any prompt is bad, this raises before anything has run."""
@@ -114,6 +126,30 @@ class Runner:
         requests = ((key, admit(prompt, params)) for key, prompt, params in jobs)
         return generation.as_completed(self._parts.engine, self._parts.tokenizer, requests, self.settings.max_num_seqs)
 
+    def embed(self, prompts: PromptLike | Sequence[PromptLike], params: PoolingParams | None = None) -> Tensor:
+        """Embeddings [prompts, width]. Like all pooled outputs, they are float32 and on the host."""
+        parts, given = self._parts, _as_prompts(prompts)
+        options = parts.pooling.pooling(params, "embed")
+        rows = pooling.pool(parts.engine, parts.pooling.requests(given, [options] * len(given)))
+        return torch.stack(rows) if rows else torch.empty(0, parts.pooling.width(options))
+
+    def pool(
+        self, prompts: PromptLike | Sequence[PromptLike], params: PoolingParams | Sequence[PoolingParams] | None = None
+    ) -> list[Tensor]:
+        """A tensor a prompt: [width] for embed, [tokens, hidden] for token_embed, [labels] for classify and score."""
+        parts, given = self._parts, _as_prompts(prompts)
+        options = _one_each(len(given), params, parts.pooling.pooling)
+        return pooling.pool(parts.engine, parts.pooling.requests(given, options))
+
+    def score(self, query: str, documents: str | Sequence[str], params: PoolingParams | None = None) -> Tensor:
+        """How well each document answers the query, by a cross-encoder: [documents]."""
+        parts, given = self._parts, _as_prompts(documents)
+        options = parts.pooling.pooling(params, "score")
+        if not isinstance(query, str):
+            raise RequestError(f"The query must be a string, not {type(query).__name__}.")
+        rows = pooling.pool(parts.engine, parts.pooling.requests(given, [options] * len(given), query))
+        return torch.cat(rows) if rows else torch.empty(0)
+
     def session(self) -> Session:
         """An empty KV cache for a loop that the caller drives."""
         return Session(self._parts.engine)
@@ -134,14 +170,20 @@ class Runner:
         with self._parts.engine.exclusive():
             warmup.report.clear()
             warmup.compile()
-            warmup.largest_runs()
-            warmup.capture_graphs()
+            warmup.finish()
         return self.warmup_report
 
     def dummy_sampler_run(self, requests: int) -> DummyRun:
         """Draw a token for this many requests with the costliest options, and add the run to `warmup_report`."""
+        require_task(self._parts.engine.runner.model, "generate")
         with self._parts.engine.exclusive():
             return self._parts.warmup.sampler_run(self._dummy_size(requests))
+
+    def dummy_pooler_run(self, requests: int, task: str = "embed") -> DummyRun:
+        """Pool a full step's hidden states for this many requests, and add the run to `warmup_report`."""
+        options = self._parts.pooling.pooling(PoolingParams(task=task))
+        with self._parts.engine.exclusive():
+            return self._parts.warmup.pooler_run(self._dummy_size(requests), options.task)
 
     def close(self) -> None:
         """Abort what is running and free the device's memory."""
@@ -176,13 +218,8 @@ class Runner:
 
     def _generate(self, prompts: list[Any], params: Params, read: Callable[[Any], ModelInputs]) -> list[Result]:
         parts = self._parts
-        if not isinstance(params, list | tuple):
-            options = [parts.admission.sampling(params)] * len(prompts)
-        elif len(params) == len(prompts):
-            options = [parts.admission.sampling(each) for each in params]
-        else:
-            raise RequestError(f"There are {len(prompts)} prompts but {len(params)} params. Give one, or one each.")
-        requests = _admit_each(len(prompts), lambda i: parts.admission.generation(read(prompts[i]), options[i]))
+        options = _one_each(len(prompts), params, parts.admission.sampling)
+        requests = admit_each(len(prompts), lambda i: parts.admission.generation(read(prompts[i]), options[i]))
         return generation.generate(parts.engine, parts.tokenizer, requests)
 
 
@@ -195,13 +232,9 @@ def _as_prompts(given: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
 
 
-def _admit_each(count: int, admit: Callable[[int], Request]) -> list[Request]:
-    requests: list[Request] = []
-    try:
-        for index in range(count):
-            requests.append(admit(index))
-    except RequestError as error:
-        if count == 1:
-            raise
-        raise RequestError(f"Prompt {len(requests)}: {error}") from error
-    return requests
+def _one_each(count: int, params: object, resolve: Callable[[object], T]) -> list[T]:
+    if not isinstance(params, list | tuple):
+        return [resolve(params)] * count
+    if len(params) != count:
+        raise RequestError(f"There are {count} prompts but {len(params)} params. Give one, or one each.")
+    return [resolve(each) for each in params]

@@ -11,32 +11,36 @@ import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from model_executor.engine.interrupts import HeldInterrupt
 from model_executor.engine.text import TextStream
 from model_executor.kernels.sampling import FAILED
 from model_executor.runner.model_runner import ModelRunner
+from model_executor.runner.pooling import PooledRows, reader_of
 from model_executor.runner.sampler import Draw, Sampler
-from model_executor.runner.transfer import Fence, upload
+from model_executor.runner.transfer import Fence, download, upload
 from model_executor.scheduler.scheduler import Scheduler
 from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import RequestError
 from model_executor.types.request import Chunk, Request
 from model_executor.types.results import FinishReason
 
-_NO_TOKEN = (
-    "No token could be drawn: the logits are NaN or infinite, or every token is banned. "
-    "If the model runs in float16, it may have overflowed: use bfloat16 or float32."
-)
+_OVERFLOW = "If the model runs in float16, it may have overflowed: use bfloat16 or float32."
+_NO_TOKEN = f"No token could be drawn: the logits are NaN or infinite, or every token is banned. {_OVERFLOW}"
+_NOT_FINITE = f"The pooled output holds NaN or infinite values. {_OVERFLOW}"
 
 
 @dataclass
 class _InFlight:
     chunks: list[Chunk[Request]]
+    finite: dict[Request, Tensor]
+    pooled: PooledRows | None
     draw: Draw | None
     fence: Fence
 
@@ -53,8 +57,13 @@ class Engine:
         self._deferred: deque[Callable[[], None]] = deque()
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Sole use of the scheduler and the device."""
+    def exclusive(self) -> Iterator[HeldInterrupt]:
+        """Sole use of the scheduler and the device. Ctrl-C waits for the end, except where the caller allows it."""
+        with HeldInterrupt() as interrupt, self._locked():
+            yield interrupt
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         if self._owner == threading.get_ident():
             raise RequestError("The runner cannot be called from inside its own step, as from a logits_processor.")
         with self._turnstile:  # Without it, a thread that steps in a loop would starve the others.
@@ -63,7 +72,9 @@ class Engine:
             if self.closed:
                 raise RequestError("The runner is closed. Make a new one.")
             self._owner = threading.get_ident()
-            with torch.no_grad(), torch.cuda.device_of(self.runner.model.embed_tokens.weight):
+            kind = self.runner.device.type  # A caller's autocast is for its own layers, and would mix our dtypes.
+            plain = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+            with torch.no_grad(), plain, torch.cuda.device_of(self.runner.model.embed_tokens.weight):
                 self._run_deferred()
                 yield
                 self._run_deferred()
@@ -74,11 +85,12 @@ class Engine:
     def soon(self, cleanup: Callable[[], None]) -> None:
         """Run `cleanup` now if the engine is idle, else after its step. Never blocks, so a finaliser may call it."""
         self._deferred.append(cleanup)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._run_deferred()
-            finally:
-                self._lock.release()
+        with HeldInterrupt():
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._run_deferred()
+                finally:
+                    self._lock.release()
 
     def _run_deferred(self) -> None:
         while self._deferred:
@@ -105,24 +117,26 @@ class Engine:
             del self.runner
 
     def step(self) -> None:
-        with self.exclusive():
+        with self.exclusive() as interrupt:
             try:
-                self._step()
+                self._step(interrupt)
             except BaseException:
                 self._recover()
                 raise
 
-    def _step(self) -> None:
+    def _step(self, interrupt: HeldInterrupt) -> None:
         chunks = [chunk for chunk in self.scheduler.schedule() if not chunk.sequence.spans or self._encode(chunk)]
         chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        hidden = self.runner.forward(chunks) if chunks else None
+        with interrupt.allowed():  # On a CPU, a pass can take minutes.
+            hidden = self.runner.forward(chunks) if chunks else None
         if self._in_flight is not None:
             self._collect(self._in_flight)
             self._in_flight = None
         elif not chunks and not self.scheduler.running and self.scheduler.waiting:
             self._fail_starved()
         if hidden is not None:
-            self._in_flight = _InFlight(chunks, self._emit(chunks, hidden), Fence(self.runner.device))
+            finite = _last_rows_finite(chunks, hidden)
+            self._in_flight = _InFlight(chunks, finite, *self._emit(chunks, hidden), Fence(self.runner.device))
 
     def _encode(self, chunk: Chunk[Request]) -> bool:
         try:
@@ -131,9 +145,9 @@ class Engine:
             self._finish(chunk.sequence, "error", f"Encoding an image raised {type(error).__name__}: {error}")
         return chunk.sequence.finish_reason is None
 
-    def _emit(self, chunks: list[Chunk[Request]], hidden: Tensor) -> Draw | None:
+    def _emit(self, chunks: list[Chunk[Request]], hidden: Tensor) -> tuple[PooledRows | None, Draw | None]:
         """Hand the rows to their readers, and draw a token for each request whose last known position they hold."""
-        requests, last_rows, row = list[Request](), array("i"), 0
+        pooling, requests, last_rows, row = list[Request](), list[Request](), array("i"), 0
         for chunk in chunks:
             request, first, row = chunk.sequence, row, row + chunk.end - chunk.start
             if request.finish_reason is not None:
@@ -142,22 +156,28 @@ class Engine:
                 if reader.next < (end := min(reader.end, chunk.end)):
                     reader.read(hidden[first + reader.next - chunk.start : first + end - chunk.start])
                     reader.next = end
-            if chunk.end == len(request.token_ids) and request.sampling is not None:
+            if request.sampling is None:
+                pooling.append(request)
+            elif chunk.end == len(request.token_ids):
                 request.pending_row = len(requests)
                 requests.append(request)
                 last_rows.append(row - 1)
+        pooled = PooledRows(self.runner.model, pooling) if pooling else None
         if not requests:
-            return None
+            return pooled, None
         if len(requests) < len(hidden):
             hidden = hidden.index_select(0, upload(last_rows, hidden.device))
         draw = self._sampler.sample(self.runner.model.logits(hidden), requests)
         self.runner.inputs.keep_drawn(draw.tokens)
-        return draw
+        return pooled, draw
 
     def _collect(self, step: _InFlight) -> None:
         step.fence.wait()
+        for request in step.pooled.deliver() if step.pooled else ():
+            self._finish(request, "error", _NOT_FINITE)
         for chunk in step.chunks:
-            self.scheduler.publish(chunk)
+            if step.finite.get(chunk.sequence, True):
+                self.scheduler.publish(chunk)
             if chunk.sequence.sampling is None and chunk.end == chunk.sequence.prompt_length:
                 self._finish(chunk.sequence, "stop")
         if (draw := step.draw) is None:
@@ -208,5 +228,20 @@ class Engine:
         self._in_flight = None
         for request in (*self.scheduler.running, *self.scheduler.waiting):
             request.pending_row = None
+            if request.sampling is None:
+                reader_of(request).restart()
         while self.scheduler.running:
             self.scheduler.preempt_newest()
+
+
+def _last_rows_finite(chunks: list[Chunk[Request]], hidden: Tensor) -> dict[Request, Tensor]:
+    """For the chunks that end mid-prompt, which have no draw or pooled output yet to show a NaN.
+
+    One spreads to the earlier rows of its pass, whose pages a healthy prompt could otherwise take from the cache.
+    """
+    ends = accumulate(chunk.end - chunk.start for chunk in chunks)
+    return {
+        chunk.sequence: download(hidden[end - 1].isfinite().all())
+        for chunk, end in zip(chunks, ends, strict=True)
+        if chunk.end < len(chunk.sequence.token_ids)
+    }

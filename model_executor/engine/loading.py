@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from model_executor.kernels.backend import HAS_TRITON
+from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.load import load_weights, randomize_weights
-from model_executor.loaders.tensors import StateDictSource
-from model_executor.models import CausalLM
+from model_executor.loaders.sentence_transformers import read_pooling_config
+from model_executor.loaders.tensors import SafetensorsSource, StateDictSource
+from model_executor.models import CausalLM, Model
 from model_executor.registry import MODELS, import_plugins
 from model_executor.types.errors import CheckpointError, ConfigError, suggest
 from model_executor.types.settings import Settings
@@ -30,7 +33,7 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def build_model(settings: Settings, checkpoint: Checkpoint) -> CausalLM:
+def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
     """The model on the meta device: its shapes and dtypes, without memory."""
     import_plugins(settings.plugins)
     cls = _model_class(checkpoint.config)
@@ -46,12 +49,15 @@ def build_model(settings: Settings, checkpoint: Checkpoint) -> CausalLM:
             raise CheckpointError(f"config.json has the dtype {dtype!r}. Set dtype to bfloat16, float16 or float32.")
     with torch.device("meta"):
         model = cls(config)
+        _choose_tasks(model, checkpoint.config["architectures"], settings.runner)
+        if "embed" in model.tasks:
+            model.pooling = Pooler(read_pooling_config(checkpoint, config))
         swap_layers(model, settings.layers)
     return model.to(getattr(torch, dtype)).eval()
 
 
 def fill_model(
-    model: CausalLM,
+    model: Model,
     settings: Settings,
     checkpoint: Checkpoint,
     device: torch.device,
@@ -61,25 +67,51 @@ def fill_model(
     if settings.weights == "random":
         if state_dict is not None:
             raise ConfigError("A state_dict is given, but weights is random. Leave one of them out.")
-        if tied:
+        if tied and isinstance(model, CausalLM):
             model.lm_head = None
         randomize_weights(model, device)
+        randomize_weights(model.pooling.dense, device)
         return
     source = checkpoint.tensors() if state_dict is None else StateDictSource(state_dict)
-    weight_map = model.weight_map(source.shapes)
-    if tied and "lm_head.weight" not in map(weight_map.target, source.shapes):
-        model.lm_head = None
-    load_weights(model, source, weight_map, device)
+    if isinstance(model, CausalLM):
+        _drop_absent_head(model, source.shapes)
+    load_weights(model, source, model.weight_map(source.shapes), device)
+    for layer, dense in zip(model.pooling.dense, model.pooling.config.dense, strict=True):
+        load_weights(layer, SafetensorsSource(dense.folder), WeightMap({r"^linear\.": ""}), device)
     # A tied model may store its head too. As in transformers, a head that differs from the embedding is used.
-    if tied and model.lm_head is not None and torch.equal(model.lm_head.weight, model.embed_tokens.weight):
+    if tied and isinstance(model, CausalLM) and model.lm_head and model.lm_head.weight.equal(model.embed_tokens.weight):
         model.lm_head = None
 
 
-def _model_class(config: Mapping[str, Any]) -> type[CausalLM]:
+def _choose_tasks(model: Model, architectures: list[Any], runner: str) -> None:
+    tasks = model.tasks
+    if any(str(name).endswith("ForSequenceClassification") for name in architectures):
+        labels = len(model.config.raw.get("id2label") or ()) or model.config.get("num_labels", 2)
+        model.build_classifier(labels)
+        tasks = (*Model.tasks, "classify", "score") if labels == 1 else (*Model.tasks, "classify")
+    allowed = [task for task in tasks if runner == "auto" or (task == "generate") == (runner == "generate")]
+    if not allowed:
+        raise ConfigError(f"runner is {runner}, but {architectures[0]} can only do {', '.join(tasks)}. Set it to auto.")
+    model.set_tasks(allowed)
+
+
+def _drop_absent_head(model: CausalLM, keys: Collection[str]) -> None:
+    """A bare backbone, as embedders are saved, only pools. From any other untied checkpoint, the head is missing."""
+    if "lm_head.weight" in map(model.weight_map(keys).target, keys):
+        return
+    if model.config.tied_head:
+        model.lm_head = None
+    elif "embed" in model.tasks and ("embed_tokens.weight" in keys or model.pooling.config.declared):
+        model.set_tasks(task for task in model.tasks if task != "generate")
+
+
+def _model_class(config: Mapping[str, Any]) -> type[Model]:
     names = config.get("architectures")
     if not names or not isinstance(names, list):
         raise CheckpointError("config.json has no list of `architectures`, so there is no telling which model it is.")
-    for name in map(str, names):
+    # A decoder's registered name also stands for its bare backbone and its classifier.
+    decoders = [re.sub(r"(Model|ForSequenceClassification)$", "ForCausalLM", str(name)) for name in names]
+    for name in (*map(str, names), *decoders):
         if name in MODELS:
             return MODELS[name]
     raise CheckpointError(

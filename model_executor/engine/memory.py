@@ -28,6 +28,8 @@ def cache_pages(
 
     For a runner on the meta device, `planned` is the device that it would use, and what its weights would take there.
     """
+    if not runner.model.config.causal:  # Its pages take no memory, and there are enough that none waits for one.
+        return settings.max_num_seqs * pages_for(runner.max_length)
     device, unloaded = planned or (runner.device, 0)
     room = free_bytes(device) - unloaded
     if device.type == "cuda":

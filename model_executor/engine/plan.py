@@ -13,13 +13,14 @@ from model_executor.engine.memory import cache_pages, free_bytes
 from model_executor.layers import GatedMLP, ImageMoE, TextMoE
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.tensors import tensor_names
-from model_executor.models import CausalLM
+from model_executor.models import CausalLM, Model
 from model_executor.runner.logprobs import ROWS_AT_ONCE
 from model_executor.runner.model_runner import ModelRunner
 from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import ConfigError
 from model_executor.types.settings import Settings
 
+_TEXT_PARTS = ("embed_tokens", "embeddings", "layers", "norm", "lm_head")
 _SORT_BYTES = 48  # a logit's share of top-p: float32 copies, int64 ranks, and the sort's scratch space
 
 
@@ -52,7 +53,7 @@ class Plan:
 def make_plan(settings: Settings) -> Plan:
     device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
     model, names = build_model(settings, checkpoint), tensor_names(checkpoint.folder)
-    if model.config.tied_head:
+    if model.config.tied_head and isinstance(model, CausalLM):
         model.lm_head = None
     runner = ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
     free, working = free_bytes(device), _working_bytes(runner)
@@ -82,7 +83,7 @@ def make_plan(settings: Settings) -> Plan:
     )
 
 
-def _layout(model: CausalLM, checkpoint: Checkpoint, names: Collection[str]) -> str:
+def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str:
     if names and any(re.search(pattern, "o_proj.weight") for pattern in model.weight_map(names).transposed):
         return "paddle"
     return "flat" if "vision_config" in checkpoint.config and "text_config" not in checkpoint.config else "transformers"
@@ -92,10 +93,10 @@ def _count(module: nn.Module | None) -> int:
     return 0 if module is None else sum(weight.numel() for weight in module.parameters())
 
 
-def _active(model: CausalLM) -> int:
+def _active(model: Model) -> int:
     """The decoder, less the experts that a text token does not visit."""
-    active = sum(map(_count, (model.embed_tokens, model.layers, model.norm, model.lm_head)))
-    for module in model.layers.modules():
+    active = sum(map(_count, (getattr(model, name, None) for name in _TEXT_PARTS)))
+    for module in model.modules():
         if isinstance(module, ImageMoE):
             active -= _count(module)
         elif isinstance(module, TextMoE):
@@ -109,7 +110,7 @@ def _working_bytes(runner: ModelRunner) -> int:
     config, itemsize = runner.model.config, runner.dtype.itemsize
     hidden = config.hidden_size
     widest = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    for module in runner.model.layers.modules():
+    for module in runner.model.modules():
         if isinstance(module, GatedMLP):
             widest = max(widest, 3 * module.down_proj.weight.shape[1])
         elif isinstance(module, TextMoE):

@@ -7,12 +7,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executor.layers import MultimodalMoE
-from model_executor.models import CausalLM
+from model_executor.models import Model
 from model_executor.processors.base import Processor
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
@@ -24,9 +23,10 @@ _MEDIA_FIELDS = ("images", "videos", "pixel_values", "image_grid_thw", "pixel_va
 
 
 class PromptReader:
-    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase | None, processor: Processor | None) -> None:
+    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase | None, processor: Processor | None) -> None:
         self._model, self._tokenizer, self._processor = model, tokenizer, processor
-        self._image_bank = any(isinstance(module, MultimodalMoE) for module in model.modules())
+        image_bank = any(isinstance(module, MultimodalMoE) for module in model.modules())
+        self._types = set(range(3 if image_bank else min(model.config.segments, 2)))
 
     def read(self, given: Any, *, add_special_tokens: bool = True) -> ModelInputs:
         prompt = Prompt(text=given) if isinstance(given, str) else given
@@ -41,7 +41,7 @@ class PromptReader:
         if prompt.token_ids is not None:
             prompt = replace(prompt, token_ids=checked_token_ids(self._model, prompt.token_ids))
         else:
-            self._check_text(prompt.text)
+            self.check_text(prompt.text)
 
         inputs = self._lay_out(prompt, add_special_tokens)
         if prompt.text is not None:
@@ -55,7 +55,8 @@ class PromptReader:
     def _with_ranges(self, prompt: Prompt) -> Prompt:
         # A copy on the host: the request may outlive the caller's tensor, and must not use the device's memory.
         embeds = checked_embeds(self._model, prompt.embeds).to("cpu", copy=True)
-        require_finite(embeds)
+        if not embeds.isfinite().all():
+            raise RequestError("embeds holds NaN or infinite values.")
         if prompt.text is None and prompt.token_ids is None and prompt.embed_ranges is None:
             return replace(prompt, embeds=embeds, token_ids=[0] * len(embeds), embed_ranges=[(0, len(embeds))])
         if prompt.token_ids is None:
@@ -73,8 +74,8 @@ class PromptReader:
             ) from None
         return replace(prompt, embeds=embeds, embed_ranges=ranges)
 
-    def _check_text(self, text: object) -> None:
-        if text is None or text == "":
+    def check_text(self, text: object, *, may_be_empty: bool = False) -> None:
+        if text is None or (text == "" and not may_be_empty):
             raise RequestError("The prompt is empty. Give text, token_ids or embeds.")
         if not isinstance(text, str):
             raise RequestError(f"A prompt's text must be a string, not {type(text).__name__}.")
@@ -100,12 +101,12 @@ class PromptReader:
         types = _integers(given, "token_type_ids", "iub").astype(np.int64)
         if len(types) != length:
             raise RequestError(f"token_type_ids has {len(types)} entries, but the prompt has {length} tokens.")
-        if strays := set(np.unique(types).tolist()) - ({0, 1, 2} if self._image_bank else {0}):
+        if strays := set(np.unique(types).tolist()) - self._types:
             raise RequestError(f"token_type_ids holds {min(strays)}, and this model has no experts for that type.")
         return (types != 0).astype(np.int32) if types.any() else None
 
 
-def checked_token_ids(model: CausalLM, given: object) -> list[int]:
+def checked_token_ids(model: Model, given: object) -> list[int]:
     ids, vocab = _integers(given, "The prompt's token ids", "iu"), model.config.vocab_size
     if not len(ids):
         raise RequestError("The prompt is empty. Give at least one token.")
@@ -116,7 +117,7 @@ def checked_token_ids(model: CausalLM, given: object) -> list[int]:
     return ids.tolist()
 
 
-def checked_embeds(model: CausalLM, embeds: object) -> Tensor:
+def checked_embeds(model: Model, embeds: object) -> Tensor:
     """Shape and dtype. Whether the values are finite is left to the caller, since asking waits for the device."""
     weight = model.embed_tokens.weight
     if not isinstance(embeds, Tensor) or embeds.dim() != 2 or not len(embeds) or embeds.shape[1] != weight.shape[1]:
@@ -125,11 +126,6 @@ def checked_embeds(model: CausalLM, embeds: object) -> Tensor:
     if embeds.dtype != weight.dtype:
         raise RequestError(f"embeds has dtype {embeds.dtype}, but the model runs in {weight.dtype}. Convert it.")
     return embeds.detach()
-
-
-def require_finite(embeds: Tensor) -> None:
-    if not torch.isfinite(embeds).all():
-        raise RequestError("embeds holds NaN or infinite values.")
 
 
 def _integers(given: Any, name: str, kinds: str) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 
 from model_executor.engine.core import Engine
-from model_executor.engine.prompts import checked_embeds, checked_token_ids, require_finite
+from model_executor.engine.prompts import checked_embeds, checked_token_ids
 from model_executor.runner.model_runner import ModelRunner
+from model_executor.runner.transfer import Fence, download
 from model_executor.types.batch import PAGE_SIZE, pages_for
 from model_executor.types.errors import CacheFullError, RequestError
-from model_executor.types.prompt import Span
 from model_executor.types.request import CachedSequence, Chunk
 from model_executor.types.values import is_whole
 
@@ -27,6 +28,8 @@ class Session:
     """Holds cache pages until it is closed or dropped. `len` is the number of positions it holds."""
 
     def __init__(self, engine: Engine) -> None:
+        if not engine.runner.model.config.causal:
+            raise RequestError("A session needs a decoder, but this model is an encoder: it has no KV cache to keep.")
         self._engine, self._sequence = engine, CachedSequence(token_ids=[])
         self._release = weakref.finalize(
             self, engine.soon, partial(engine.scheduler.pool.release, self._sequence.pages)
@@ -77,7 +80,7 @@ class Session:
         sequence, kept = self._sequence, pages_for(length)
         self._engine.scheduler.pool.release(sequence.pages[kept:])
         del sequence.pages[kept:], sequence.token_ids[length:]
-        sequence.computed, sequence.spans = length, []
+        sequence.computed = length
 
 
 def step_sessions(
@@ -91,16 +94,14 @@ def step_sessions(
         _find_pages(engine, sequences, ends)
         try:
             for sequence, new in zip(sequences, rows, strict=True):
-                if isinstance(new, Tensor):
-                    sequence.spans = [Span(sequence.computed, sequence.computed + len(new), rows=new)]
                 sequence.token_ids += [0] * len(new) if isinstance(new, Tensor) else new
-            hidden = _forward(engine.runner, sequences)
+            hidden = _forward(engine.runner, dict(zip(sequences, rows, strict=True)))
         except BaseException:
             for session in sessions:
                 session._cut(len(session))
             raise
         for sequence, end in zip(sequences, ends, strict=True):
-            sequence.computed, sequence.spans = end, []
+            sequence.computed = end
         return hidden
 
 
@@ -119,10 +120,7 @@ def _checked_rows(
     model, device = engine.runner.model, engine.runner.device
     if embeds is None:
         return [checked_token_ids(model, ids) for ids in given]
-    rows = [checked_embeds(model, each).to(device) for each in given]
-    if rows:
-        require_finite(torch.cat(rows) if len(rows) > 1 else rows[0])
-    return rows
+    return [checked_embeds(model, each).to(device) for each in given]
 
 
 def _find_pages(engine: Engine, sequences: list[CachedSequence], ends: list[int]) -> None:
@@ -152,14 +150,36 @@ def _find_pages(engine: Engine, sequences: list[CachedSequence], ends: list[int]
             sequence.pages.extend(pool.allocate(missing))
 
 
-def _forward(runner: ModelRunner, sequences: list[CachedSequence]) -> list[Tensor]:
-    parts: dict[CachedSequence, list[Tensor]] = {sequence: [] for sequence in sequences}
-    for chunks in _passes(runner, sequences):
+def _forward(runner: ModelRunner, inputs: dict[CachedSequence, Any]) -> list[Tensor]:
+    parts: dict[CachedSequence, list[Tensor]] = {sequence: [] for sequence in inputs}
+    for chunks in _passes(runner, list(inputs)):
         chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        hidden = runner.forward(chunks).clone()
+        if isinstance(inputs[chunks[0].sequence], Tensor):
+            hidden = _forward_rows(runner, chunks, _joined([_share(inputs[chunk.sequence], chunk) for chunk in chunks]))
+        else:
+            hidden = runner.forward(chunks).clone()
         for chunk, rows in zip(chunks, hidden.split([chunk.end - chunk.start for chunk in chunks]), strict=True):
             parts[chunk.sequence].append(rows)
-    return [torch.cat(rows) if len(rows) > 1 else rows[0] for rows in parts.values()]
+    return [_joined(rows) for rows in parts.values()]
+
+
+def _forward_rows(runner: ModelRunner, chunks: list[Chunk[CachedSequence]], rows: Tensor) -> Tensor:
+    """The rows' check is read only once the pass is queued behind it, so that the device is never left idle."""
+    total, checked = download(rows.sum(dtype=torch.float64)), Fence(runner.device)
+    hidden = runner.forward(chunks, rows).clone()
+    checked.wait()
+    if not math.isfinite(total.item()):
+        raise RequestError("embeds holds NaN or infinite values. Nothing was appended.")
+    return hidden
+
+
+def _share(rows: Tensor, chunk: Chunk[CachedSequence]) -> Tensor:
+    first, count = chunk.start - chunk.sequence.computed, chunk.end - chunk.start
+    return rows if count == rows.shape[0] else rows[first : first + count]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _passes(runner: ModelRunner, sequences: list[CachedSequence]) -> Iterator[list[Chunk[CachedSequence]]]:

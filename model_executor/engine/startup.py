@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from model_executor.engine.admission import Admission
 from model_executor.engine.core import Engine
 from model_executor.engine.loading import build_model, choose_device, fill_model
 from model_executor.engine.memory import cache_pages
+from model_executor.engine.pooling import PoolingAdmission
 from model_executor.engine.prompts import PromptReader
 from model_executor.engine.warmup import Warmup
 from model_executor.loaders.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ class Parts:
     processor: Processor | None
     prompts: PromptReader
     admission: Admission
+    pooling: PoolingAdmission
     engine: Engine
     warmup: Warmup
 
@@ -51,19 +53,25 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
         size = sum(weight.nbytes for weight in model.parameters()) / 2**30
         raise ConfigError(f"The weights take {size:.1f} GiB, and do not fit in the free memory of {device}.") from None
 
-    runner = ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
+    max_length, causal = settings.max_model_len or model.config.max_positions, model.config.causal
+    if not causal:  # An encoder takes a prompt in one step, and can reuse nothing of another's.
+        budget = max(settings.max_num_batched_tokens, max_length)
+        settings = replace(settings, max_num_batched_tokens=budget, prefix_caching=False)
+    runner = ModelRunner(model, settings, max_length)
     warmup = Warmup(runner, processor)
     with torch.no_grad(), torch.cuda.device_of(model.embed_tokens.weight):
         if settings.warmup:
             warmup.compile()
-        if settings.warmup or (device.type == "cuda" and settings.kv_cache_tokens is None):
+        if device.type == "cuda" and causal and (settings.warmup or settings.kv_cache_tokens is None):
             warmup.largest_runs()
         pool = PagePool(cache_pages(runner, settings, warmup.working_bytes))
         runner.allocate_cache(pool.total)
         if settings.warmup:
-            warmup.capture_graphs()
+            warmup.finish()
 
     limits = {"max_model_len": runner.max_length, "kv_cache_tokens": pool.total * PAGE_SIZE}
     admission = Admission(model, tokenizer, settings, checkpoint.generation_config, limits)
-    engine = Engine(runner, Scheduler(pool, settings))
-    return Parts(tokenizer, processor, PromptReader(model, tokenizer, processor), admission, engine, warmup)
+    prompts = PromptReader(model, tokenizer, processor)
+    pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings.max_model_len)
+    engine = Engine(runner, Scheduler(pool, settings, chunked=causal))
+    return Parts(tokenizer, processor, prompts, admission, pooling, engine, warmup)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import time
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -18,17 +19,20 @@ from model_executor.kernels.backend import compiling_in_parallel
 from model_executor.kernels.linear import FEW_ROWS
 from model_executor.layers import MultimodalMoE
 from model_executor.processors.base import Processor
+from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.runner.model_runner import ModelRunner
+from model_executor.runner.pooling import PooledRows, PoolingReader
 from model_executor.runner.sampler import Sampler
 from model_executor.types.batch import pages_for
 from model_executor.types.errors import ConfigError
-from model_executor.types.params import Sampling
+from model_executor.types.params import Pooling, Sampling
 from model_executor.types.request import CachedSequence, Chunk, Request
-from model_executor.types.results import DummyRun
+from model_executor.types.results import DummyRun, PlannedMemory
 
 _COSTLIEST = Sampling(
-    top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0}, logprobs=20
+    top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0}, logprobs=1
 )
+_SLACK_BYTES = 64 << 20  # The allocator rounds blocks up, and cuBLAS takes a workspace for each thread that steps.
 _CPU_MEDIA_TOKENS = 128  # A CPU sizes nothing from the peak, and its largest image can take minutes.
 
 
@@ -36,9 +40,23 @@ class Warmup:
     def __init__(self, runner: ModelRunner, processor: Processor | None) -> None:
         self._runner, self._processor = runner, processor
         self._on_gpu = runner.device.type == "cuda"
-        self._image_bank = any(isinstance(module, MultimodalMoE) for module in runner.model.modules())
+        image_bank = any(isinstance(module, MultimodalMoE) for module in runner.model.modules())
+        self._typed = image_bank or runner.model.config.segments > 1  # whether a step can have tokens of type 1
         self.report: list[DummyRun] = []
         self.working_bytes = 0  # the most that a run needed beyond what was there before it
+        self.plan: PlannedMemory | None = None
+
+    def finish(self) -> None:
+        """Once the cache exists: capture the graphs, then make the largest runs beside both, as serving will."""
+        runner = self._runner
+        self.report[:] = [run for run in self.report if run.kind == "kernels"]
+        self.capture_graphs()
+        self.working_bytes = 0
+        self.largest_runs()
+        if self._on_gpu:
+            weights = sum(weight.nbytes for weight in runner.model.parameters())
+            peak = torch.cuda.memory_allocated(runner.device) + self.working_bytes + _SLACK_BYTES
+            self.plan = PlannedMemory(weights, runner.cache_bytes, self.working_bytes, peak)
 
     def compile(self) -> None:
         """Compile every kernel variant, and then run each, which loads it."""
@@ -49,13 +67,21 @@ class Warmup:
         runner = self._runner
         # A CPU compiles nothing and does not size its cache from the peak, and a full step there can take minutes.
         tokens = runner.max_tokens if self._on_gpu else runner.max_sequences
-        self._measure("forward", tokens, lambda: self._forward(tokens, self._image_bank), "max_num_batched_tokens")
-        self.sampler_run(runner.max_sequences)
+        self._measure("forward", tokens, lambda: self._forward(tokens, self._typed), "max_num_batched_tokens")
+        for task in runner.model.tasks:
+            if task == "generate":
+                self.sampler_run(runner.max_sequences)
+            else:
+                self.pooler_run(runner.max_sequences, task)
         if self._processor is not None:
             self._vision_run(self._processor)
 
     def sampler_run(self, requests: int) -> DummyRun:
-        return self._measure("sampler", requests, lambda: self._sample(requests, _COSTLIEST), "max_num_seqs")
+        return self._measure("sampler", requests, lambda: self._costliest_sampling(requests), "max_num_seqs")
+
+    def pooler_run(self, requests: int, task: str) -> DummyRun:
+        setting = "max_num_batched_tokens" if task == "token_embed" else "max_num_seqs"
+        return self._measure(f"pooler:{task}", requests, lambda: self._pool(requests, task), setting)
 
     def capture_graphs(self) -> None:
         if (graphs := self._runner.graphs) is not None:
@@ -96,15 +122,17 @@ class Warmup:
 
     def _every_variant(self) -> None:
         """Kernels vary with the power of two of the row count, and with whether there are image tokens."""
-        runner = self._runner
+        runner, generates = self._runner, "generate" in self._runner.model.tasks
         for power in range(runner.max_tokens.bit_length() + 1):
             rows = min(2**power, runner.max_tokens)
-            for images in {False, self._image_bank}:
+            for images in {False, self._typed}:
                 self._forward(rows, images)
-            if rows <= FEW_ROWS:
+            if generates and rows <= FEW_ROWS:
                 self._sample(rows, Sampling())
         runner.forward([self._chunk(1)] * runner.max_sequences, graphed=False)
-        self._sample(1, _COSTLIEST)
+        if generates:
+            # Edited logits are float32. No logprobs here: they index by the drawn token, which is garbage in compiling.
+            self._sample(1, Sampling(logit_bias={0: 1.0}))
 
     def _forward(self, tokens: int, images: bool) -> None:
         longest = self._runner.max_length
@@ -119,10 +147,36 @@ class Warmup:
         )
         return Chunk(sequence, 0, length)
 
-    def _sample(self, count: int, sampling: Sampling) -> None:
+    def _costliest_sampling(self, count: int) -> None:
+        runner, vocab = self._runner, self._runner.model.config.vocab_size
+        if not self._on_gpu:
+            return self._sample(count, replace(_COSTLIEST, logprobs=min(20, vocab)))
+        # Penalties cost memory by the distinct tokens in a history, and logprobs by how many are asked for.
+        self._sample(count, replace(_COSTLIEST, logprobs=vocab), history=min(runner.max_length, vocab))
+        # A prompt's logprobs are taken in whole groups, however few the requests.
+        hidden = self._step_rows()
+        group = hidden[:ROWS_AT_ONCE].clone()
+        LogprobRows(runner.model.logits(group), group.new_zeros(len(group), dtype=torch.int64), [vocab])
+
+    def _sample(self, count: int, sampling: Sampling, history: int = 1) -> None:
         hidden = self._step_rows(count)  # A full step's hidden states are still held while its tokens are drawn.
-        requests = [Request(token_ids=[0], prompt_length=1, max_length=2, sampling=sampling) for _ in range(count)]
-        Sampler().sample(self._runner.model.logits(hidden[:count]), requests)
+        # Each group of rows is edited by itself, so those after the first cannot raise the peak.
+        first, later = (list(range(history)), sampling), ([0], replace(sampling, logprobs=None))
+        requests = [
+            Request(token_ids=ids, prompt_length=len(ids), max_length=len(ids) + 1, sampling=options)
+            for ids, options in (first if row < ROWS_AT_ONCE else later for row in range(count))
+        ]
+        last_rows = hidden[:count].clone()
+        Sampler().sample(self._runner.model.logits(last_rows), requests)
+
+    def _pool(self, count: int, task: str) -> None:
+        model, hidden, requests = self._runner.model, self._step_rows(count), []
+        for rows in hidden.tensor_split(count):
+            reader = PoolingReader(model, Pooling(task, "mean", normalize=True), len(rows))
+            reader.read(rows)
+            reader.next = reader.end
+            requests.append(Request(token_ids=[], prompt_length=len(rows), max_length=len(rows), readers=(reader,)))
+        PooledRows(model, requests)
 
     def _measure(self, kind: str, size: int, run: Callable[[], object], setting: str) -> DummyRun:
         device, start = self._runner.device, time.perf_counter()
@@ -133,7 +187,10 @@ class Warmup:
             held = self._straddling_rows()
             run()
             del held
-        except (torch.OutOfMemoryError, MemoryError):
+        except (RuntimeError, MemoryError) as error:
+            # torch's allocator for the CPU raises a plain RuntimeError.
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+                raise
             raise ConfigError(f"The dummy {kind} run of size {size} ran out of memory. Lower {setting}.") from None
         if self._on_gpu:
             torch.cuda.synchronize(device)

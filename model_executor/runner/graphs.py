@@ -7,14 +7,14 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
-from model_executor.models import CausalLM
+from model_executor.models import Model
 from model_executor.types.batch import Batch
 
 
 class DecodeGraphs:
     """One graph for each of `sizes`. A step is padded to the next size, and captured the first time it is seen."""
 
-    def __init__(self, model: CausalLM, max_rows: int) -> None:
+    def __init__(self, model: Model, max_rows: int) -> None:
         self._model = model
         # A padding row still wakes experts whose weights must be read, so small sizes are close together.
         steps = (*range(1, 9), 12, *range(16, 128, 8), *range(128, max_rows, 16))

@@ -70,7 +70,7 @@ class InputBuffer:
             positions=sent[2].view(self._axes, -1),
             token_types=sent[3] if np.any(types) else None,
             slots=sent[4],
-            sequences=Sequences(sent[5], sent[6], sent[7], sent[8], decodes),
+            sequences=Sequences(sent[5], sent[6], sent[7], sent[8], decodes, lengths),
             kv_cache=kv_cache,
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from model_executor.models import CausalLM
+from model_executor.models import Model
 from model_executor.runner.graphs import DecodeGraphs
 from model_executor.runner.inputs import InputBuffer
 from model_executor.types.batch import PAGE_SIZE
@@ -20,7 +20,7 @@ from model_executor.types.settings import Settings
 class ModelRunner:
     """Starts with only the scratch page, which is all that a dummy run needs, and is given its cache afterwards."""
 
-    def __init__(self, model: CausalLM, settings: Settings, max_length: int) -> None:
+    def __init__(self, model: Model, settings: Settings, max_length: int) -> None:
         self.model, self.max_length = model, max_length
         self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
         self.max_tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * max_length)
@@ -35,15 +35,20 @@ class ModelRunner:
     def page_bytes(self) -> int:
         return self._cache[:, :, :PAGE_SIZE].numel() * self.dtype.itemsize
 
+    @property
+    def cache_bytes(self) -> int:
+        return self._cache.nbytes
+
     def allocate_cache(self, pages: int) -> None:
         """Graphs hold the cache's address, so they start only now."""
         self._allocate(pages)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and self.model.config.causal:
             self.graphs = DecodeGraphs(self.model, self.max_sequences)
 
     def _allocate(self, pages: int) -> None:
         config = self.model.config
-        shape = (config.num_layers, 2, (pages + 1) * PAGE_SIZE, config.num_kv_heads, config.head_dim)
+        layers = config.num_layers if config.causal else 0  # An encoder's pages are only numbers.
+        shape = (layers, 2, (pages + 1) * PAGE_SIZE, config.num_kv_heads, config.head_dim)
         self._cache = torch.empty(shape, dtype=self.dtype, device=self.device)
         self._layer_caches = [(keys, values) for keys, values in self._cache]
 
@@ -57,8 +62,13 @@ class ModelRunner:
             if span.rows is None and span.media is not None:
                 span.rows = self.model.encode_media(**span.media)
 
-    def forward(self, chunks: Sequence[Chunk[CachedSequence]], *, graphed: bool = True) -> Tensor:
-        """Hidden states [rows, hidden] of the chunks, one-row chunks first. The next call may overwrite them."""
+    def forward(
+        self, chunks: Sequence[Chunk[CachedSequence]], rows: Tensor | None = None, *, graphed: bool = True
+    ) -> Tensor:
+        """Hidden states [rows, hidden] of the chunks, one-row chunks first. The next call may overwrite them.
+
+        `rows` are the input embeddings of all the chunks, in place of their tokens'.
+        """
         graphs = self.graphs if graphed and chunks[-1].end - chunks[-1].start == 1 else None
         padding = [self._padding] * (graphs.padded(len(chunks)) - len(chunks)) if graphs else []
         token_ids, batch = self.inputs.pack([*chunks, *padding], self._layer_caches)
@@ -66,6 +76,8 @@ class ModelRunner:
             graphs = None
         out = graphs.embeds[: len(token_ids)] if graphs else None
         embeds = torch.index_select(self.model.embed_tokens.weight, 0, token_ids, out=out)
+        if rows is not None:
+            embeds[: len(rows)] = rows
         row = 0
         for chunk in chunks:
             if chunk.sequence.spans:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import weakref
+
 import numpy as np
 from torch import Tensor
 
-from model_executor.models import CausalLM
+from model_executor.models import Model
 from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.runner.transfer import Fence, upload
 from model_executor.types.results import Logprobs
 
 
 class PromptLogprobs:
-    def __init__(self, model: CausalLM, prompt: list[int], count: int) -> None:
+    def __init__(self, model: Model, prompt: list[int], count: int) -> None:
         self.next, self.end = 0, len(prompt) - 1
         self.rows: list[Logprobs | None] = [None]
-        self._model, self._prompt, self._count = model, np.array(prompt), count
+        self._model = weakref.proxy(model)  # A stream that outlives its runner must not keep the weights.
+        self._prompt, self._count = np.array(prompt), count
 
     def read(self, rows: Tensor) -> None:
         following = upload(self._prompt[self.next + 1 : self.next + 1 + len(rows)], rows.device)

@@ -17,8 +17,9 @@ from model_executor.types.settings import Settings
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, settings: Settings) -> None:
-        self.pool, self._settings = pool, settings
+    def __init__(self, pool: PagePool, settings: Settings, *, chunked: bool = True) -> None:
+        """Without `chunked`, a prompt waits for a step that has room for all of it."""
+        self.pool, self._settings, self._chunked = pool, settings, chunked
         # Dicts serve as ordered sets, so that any request leaves in constant time.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
@@ -38,7 +39,8 @@ class Scheduler:
                 budget -= self._advance(request, known, budget, chunks)
         while self.waiting and budget and len(self.running) < self._settings.max_num_seqs:
             request = next(iter(self.waiting))
-            if self.preemptions > preemptions or not self._admit(request):
+            fits = self._chunked or request.known <= budget
+            if self.preemptions > preemptions or not fits or not self._admit(request):
                 break
             budget -= self._advance(request, request.known, budget, chunks)
         return chunks
@@ -65,6 +67,9 @@ class Scheduler:
         """The request keeps its output, and will compute again whatever the prefix cache has lost by then."""
         request = next(reversed(self.running))
         self.remove(request)
+        for span in request.spans:
+            if span.media is not None:  # The memory plan has room for one half-fed image, not for a queue of them.
+                span.rows = None
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
         self.preemptions += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ class Sequences:
     page_starts: Tensor  # [sequences]: where each sequence's pages begin in `pages`
     pages: Tensor
     decodes: int  # the first `decodes` sequences have one row each
+    host_lengths: Sequence[int] = ()  # `lengths` without asking the device; stale inside a CUDA graph
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,17 @@ class RequestError(ModelExecutorError):
     """A prompt or its parameters cannot be served. The runner stays usable."""
 
 
+class PromptError(RequestError):
+    """`problem` is what is wrong with the prompt at `index` of a call's `count`."""
+
+    def __init__(self, problem: str, index: int, count: int) -> None:
+        super().__init__(problem, index, count)
+        self.problem, self.index, self.count = problem, index, count
+
+    def __str__(self) -> str:
+        return self.problem if self.count == 1 else f"Prompt {self.index}: {self.problem}"
+
+
 class CacheFullError(RequestError):
     """The KV cache has no room for a session's step. The session is as it was."""
 

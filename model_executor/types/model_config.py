@@ -1,9 +1,10 @@
-"""The shape of a decoder, read from config.json."""
+"""The shape of a model, read from config.json, and how its checkpoint wants it pooled."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from model_executor.types.errors import CheckpointError
@@ -32,6 +33,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    causal: bool = True  # False for an encoder, which has no KV cache and takes each prompt whole
+    segments: int = 1  # kinds of token type that have an embedding, as the two texts of a pair do in BERT
 
     @property
     def position_axes(self) -> int:
@@ -51,3 +54,27 @@ class ModelConfig:
         if (value := self.get(key)) is not None and value not in implemented:
             supported = " or ".join(map(repr, implemented)) or "null"
             raise CheckpointError(f"config.json sets {key} to {value!r}, but only {supported} is implemented.")
+
+
+@dataclass(frozen=True)
+class DenseConfig:
+    folder: Path  # holds its weights
+    inputs: int
+    outputs: int
+    bias: bool
+    activation: str
+
+
+@dataclass(frozen=True)
+class PoolingConfig:
+    """What the sentence-transformers files say. The defaults are for a checkpoint without any."""
+
+    declared: bool = False  # whether there is a modules.json
+    method: str | None = None  # None is last for a decoder and cls for an encoder
+    dense: tuple[DenseConfig, ...] = ()
+    normalize: bool = True
+    dimensions: int | None = None
+    prompt: str = ""  # goes before every text
+    lower_case: bool = False
+    max_length: int | None = None  # None leaves it to the tokenizer
+    activation: str | None = None  # of a classifier; None is the sigmoid for one label, else the softmax

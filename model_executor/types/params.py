@@ -200,3 +200,17 @@ class PoolingParams:
 
     def __post_init__(self) -> None:
         check_fields(self, RequestError)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """`PoolingParams` with the checkpoint's defaults filled in."""
+
+    task: str
+    method: str
+    normalize: bool
+    dimensions: int | None = None
+
+    @property
+    def classifies(self) -> bool:
+        return self.task in ("classify", "score")

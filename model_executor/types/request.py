@@ -36,7 +36,7 @@ class RowReader(Protocol):
 
 @dataclass(eq=False, kw_only=True)
 class Request(CachedSequence):
-    """`token_ids` holds the prompt and then the output. Without `sampling`, only `readers` take anything from it."""
+    """`token_ids` holds the prompt and then the output. Without `sampling`, its one reader pools it."""
 
     prompt_length: int
     max_length: int  # of prompt and output together

@@ -46,3 +46,13 @@ class DummyRun:
     size: int  # requests for the sampler and poolers, graphs for "graphs", otherwise tokens
     seconds: float
     peak_memory: int  # bytes: allocated on a GPU, resident on a CPU
+
+
+@dataclass(frozen=True)
+class PlannedMemory:
+    """What a runner on a GPU has measured, in bytes."""
+
+    weights: int
+    kv_cache: int
+    step: int  # what the costliest dummy run needed while it ran
+    peak: int  # the bound on `torch.cuda.max_memory_allocated`: the above, the graphs, and all else that was there

@@ -1,0 +1,56 @@
+"""Embedding texts of mixed lengths, beside sentence-transformers."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model_executor.engine.api import Runner
+from model_executor.types.errors import ConfigError
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def mixed_texts(vocabulary: list[str], count: int) -> list[str]:
+    """Mostly sentences, some paragraphs, and a few that pass MiniLM's length limit. The same every time."""
+    draw, words = random.Random(0), sorted(word for word in vocabulary if word.isascii() and word.isalpha())
+    return [" ".join(draw.choices(words, k=min(1 + int(draw.lognormvariate(3.3, 1.0)), 400))) for _ in range(count)]
+
+
+def time_embedding(model: str = MINILM, device: str = "cpu", count: int = 1000, repeats: int = 3) -> dict[str, Any]:
+    """The best of `repeats` for each, taken in turns. Both start from strings and use their default settings."""
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError:
+        raise ConfigError("This benchmark needs its reference: pip install sentence-transformers.") from None
+    reference = SentenceTransformer(model, device=device)
+    texts = mixed_texts(list(reference.tokenizer.get_vocab()), count)
+    with Runner(model=model, device=device) as runner:
+        contenders: dict[str, Callable[[list[str]], Tensor]] = {
+            "": runner.embed,
+            "reference_": lambda given: torch.from_numpy(reference.encode(given, show_progress_bar=False)),
+        }
+        for embed in contenders.values():
+            embed(texts[:32])
+        times, outputs = defaultdict(list), {}
+        for _ in range(repeats):
+            for name, embed in contenders.items():
+                wall, cpu = time.perf_counter(), time.process_time()
+                outputs[name] = embed(texts)
+                times[f"{name}seconds"].append(time.perf_counter() - wall)
+                times[f"{name}cpu_seconds"].append(time.process_time() - cpu)
+    best = {name: min(values) for name, values in times.items()}
+    return {
+        "model": model,
+        "texts": count,
+        "threads": torch.get_num_threads(),
+        **best,
+        "speedup": best["reference_seconds"] / best["seconds"],
+        "largest_difference": (outputs[""] - outputs["reference_"]).abs().max().item(),
+    }

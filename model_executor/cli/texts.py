@@ -1,0 +1,112 @@
+"""The texts in a plain, JSONL or CSV file, one at a time."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from model_executor.cli.files import MAX_LINE, parse_json_line, read_lines
+from model_executor.types.errors import RequestError
+from model_executor.types.values import brief
+
+FORMATS = ("text", "jsonl", "csv")
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20  # lines: a spreadsheet may have a title above its table
+
+Lines = Iterator[tuple[int, str]]
+
+
+class Text(NamedTuple):
+    line: int
+    text: str
+    id: Any = None
+
+
+def read_texts(name: str, kind: str | None, column: str) -> Iterator[Text]:
+    """Blank lines and empty rows are skipped. Without `kind`, the name's suffix decides."""
+    lines = read_lines(name)
+    match kind or _SUFFIXES.get(Path(name).suffix.lower()):
+        case "jsonl":
+            return _from_jsonl(name, lines, column)
+        case "csv":
+            return _from_csv(name, lines, column)
+    return (Text(number, line.strip()) for number, line in lines if line.strip())
+
+
+def _from_jsonl(name: str, lines: Lines, column: str) -> Iterator[Text]:
+    for number, line in lines:
+        if not line.strip():
+            continue
+        try:
+            value = parse_json_line(line)
+            if not isinstance(value, str | dict):
+                raise RequestError(f"it must be a string or an object, one a line, not {brief(value)}.")
+            yield _record(number, value.items() if isinstance(value, dict) else [(column, value)], column)
+        except RequestError as error:
+            raise RequestError(f"{name}, line {number}: {error}") from None
+
+
+def _from_csv(name: str, lines: Lines, column: str) -> Iterator[Text]:
+    csv.field_size_limit(MAX_LINE)
+    top = list(islice(lines, _HEADER_WITHIN))
+    header_line, header, separator = _find_header(name, top, column)
+    rows = csv.reader(
+        (line + "\n" for _, line in chain(top[header_line:], lines)),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+    )
+    while True:
+        number = header_line + rows.line_num + 1  # A quoted text may span lines, and is named by its first.
+        try:
+            row = next(rows, None)
+        except csv.Error as error:
+            raise RequestError(f"{name}, line {number}: it is not valid CSV ({error}). Check its quotes.") from None
+        if row is None:
+            return
+        if not "".join(row).strip() or row == header:  # Joined files repeat their header.
+            continue
+        try:
+            if "".join(row[len(header) :]).strip():
+                raise RequestError(f"it has more fields than the header. Put quotes around a text with {separator!r}.")
+            yield _record(number, zip(header, map(str.strip, row), strict=False), column)
+        except RequestError as error:
+            raise RequestError(f"{name}, line {number}: {error}") from None
+
+
+def _find_header(name: str, top: list[tuple[int, str]], column: str) -> tuple[int, list[str], str]:
+    """The first line that names the column: its number, its fields and the separator that splits it."""
+    separators = "\t" + _SEPARATORS if name.lower().endswith(".tsv") else _SEPARATORS
+    for number, line in top:
+        if hint := re.fullmatch(r'"?sep=(.)"?', line, re.IGNORECASE):  # Excel's
+            separators = hint[1]
+            continue
+        for separator in separators:
+            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if _plain(column) in map(_plain, fields):
+                return number, fields, separator
+    first = next((line for _, line in top if line.strip()), "")
+    raise RequestError(
+        f"{name} has no header with a column {column!r}: it starts {brief(first)}. Name the column with --column, "
+        "or use --input-format text for a text a line."
+    )
+
+
+def _record(line: int, fields: Iterable[tuple[str, Any]], column: str) -> Text:
+    pairs = list(fields)
+    texts = [value for key, value in pairs if _plain(key) == _plain(column)]
+    if len(texts) != 1:
+        found = f"more than one {column!r}" if texts else f"no {column!r}, only {brief([key for key, _ in pairs])}"
+        raise RequestError(f"it has {found}. --column names the field that holds the text.")
+    if not isinstance(texts[0], str) or not texts[0].strip():
+        raise RequestError(f"its {column!r} is {brief(texts[0])}, but must be text that is not empty.")
+    return Text(line, texts[0], next((value for key, value in pairs if _plain(key) == "id"), None))
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()

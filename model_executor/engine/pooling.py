@@ -1,0 +1,153 @@
+"""Makes pooling requests, with the checkpoint's defaults and its way with long texts, and gives their outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_executor.engine.admission import Admission, admit_each, require_task
+from model_executor.engine.core import Engine
+from model_executor.engine.generation import run_to_end
+from model_executor.engine.prompts import PromptReader, checked_token_ids
+from model_executor.models import Model
+from model_executor.runner.pooling import PoolingReader, reader_of
+from model_executor.types.errors import RequestError
+from model_executor.types.params import Pooling, PoolingParams
+from model_executor.types.prompt import ModelInputs, Prompt
+from model_executor.types.request import Request
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class PoolingAdmission:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: PreTrainedTokenizerBase | None,
+        prompts: PromptReader,
+        admission: Admission,
+        max_model_len: int | None,
+    ) -> None:
+        self._model, self._config, self._prompts, self._admission = model, model.pooling.config, prompts, admission
+        self._cutter = None
+        # A model that was made to pool cuts a long text, as sentence-transformers does. Any other refuses it.
+        made_to_pool = self._config.declared or not model.config.causal or "classify" in model.tasks
+        if made_to_pool and tokenizer is not None:
+            limit = max_model_len or self._config.max_length or tokenizer.model_max_length
+            self._cutter = _cutting_copy(tokenizer, int(min(limit, model.config.max_positions)))
+
+    def pooling(self, params: object, task: str | None = None) -> Pooling:
+        """Fill in what `params` leaves open. `task` is the one that the caller's method stands for."""
+        if params is None:
+            params = PoolingParams()
+        if not isinstance(params, PoolingParams):
+            raise RequestError(f"params must be PoolingParams, not {type(params).__name__}.")
+        if task and params.task not in (None, task):
+            raise RequestError(f"{task}() cannot do the task {params.task!r}. Use pool().")
+        model, config = self._model, self._config
+        task = task or params.task or ("classify" if "classify" in model.tasks else "embed")
+        require_task(model, task)
+        method = params.pooling or config.method or ("last" if model.config.causal else "cls")
+        normalize = {"embed": config.normalize, "token_embed": False}.get(task, config.activation != "Identity")
+        pooling = Pooling(task, method, normalize if params.normalize is None else params.normalize, params.dimensions)
+        if pooling.classifies and params.dimensions:
+            raise RequestError(f"dimensions applies to embeddings, not to the task {task!r}.")
+        if task == "token_embed" and params.pooling:
+            raise RequestError("token_embed gives a row for each token, so pooling does not apply. Leave it out.")
+        full = self._full_width(task)
+        if (params.dimensions or 0) > full:
+            raise RequestError(f"dimensions is {params.dimensions}, but the embeddings have only {full}.")
+        return replace(pooling, dimensions=params.dimensions or config.dimensions) if task == "embed" else pooling
+
+    def width(self, pooling: Pooling) -> int:
+        """Of an embedding."""
+        full = self._full_width(pooling.task)
+        return min(pooling.dimensions or full, full)
+
+    def requests(self, prompts: Sequence[Any], options: Sequence[Pooling], query: str | None = None) -> list[Request]:
+        """With a query, each prompt is the second text of a pair."""
+        prompts = [self._as_text(prompt) for prompt in prompts]
+        if query is not None:
+            self._prompts.check_text(query, may_be_empty=True)
+            if self._cutter is None:
+                raise RequestError("score needs a fast tokenizer. Give pool() the pair's token ids instead.")
+
+        def checked(index: int) -> Any:
+            if query is not None or isinstance(prompts[index], str):
+                self._prompts.check_text(prompts[index], may_be_empty=self._cutter is not None)
+            return prompts[index]
+
+        encodings = self._encode(admit_each(len(prompts), checked), query)
+
+        def admit(index: int) -> Request:
+            inputs = self._inputs(encodings[index]) if index in encodings else self._prompts.read(prompts[index])
+            request = self._admission.request(inputs)
+            request.readers = (PoolingReader(self._model, options[index], self._length(request, options[index])),)
+            return request
+
+        return admit_each(len(prompts), admit)
+
+    def _full_width(self, task: str) -> int:
+        dense = self._config.dense
+        return dense[-1].outputs if dense and task == "embed" else self._model.config.hidden_size
+
+    def _as_text(self, prompt: Any) -> Any:
+        if isinstance(prompt, Prompt) and [k for k, value in vars(prompt).items() if value is not None] == ["text"]:
+            return prompt.text if isinstance(prompt.text, str) else prompt
+        return prompt
+
+    def _encode(self, prompts: list[Any], query: str | None) -> dict[int, Any]:
+        """The texts' encodings by their index, from one call that uses all cores."""
+        if self._cutter is None:
+            return {}
+        prefix, case = self._config.prompt, str.lower if self._config.lower_case else str
+        texts = {
+            index: case(prefix + text) if query is None else (case(prefix + query), case(text))
+            for index, text in enumerate(prompts)
+            if isinstance(text, str)
+        }
+        return dict(zip(texts, self._cutter.encode_batch_fast(list(texts.values())), strict=True))
+
+    def _inputs(self, encoding: Any) -> ModelInputs:
+        segments = encoding.type_ids if self._model.config.segments > 1 else ()
+        types = np.array(segments, dtype=np.int32) if any(segments) else None
+        return ModelInputs(checked_token_ids(self._model, encoding.ids), token_types=types)
+
+    def _length(self, request: Request, pooling: Pooling) -> int:
+        """As in transformers, a decoder's classifier reads the last token that is not padding."""
+        length, config = request.prompt_length, self._model.config
+        if pooling.classifies and config.causal and not request.spans:
+            while length > 1 and request.token_ids[length - 1] == config.get("pad_token_id"):
+                length -= 1
+        return length
+
+
+def _cutting_copy(tokenizer: Any, limit: int) -> Any:
+    """Truncation is a tokenizer's state, so the one that other threads use cannot be given any."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return None
+    copy = type(backend).from_str(backend.to_str())
+    copy.no_padding()
+    copy.enable_truncation(limit, direction=tokenizer.truncation_side)
+    return copy
+
+
+def pool(engine: Engine, requests: list[Request]) -> list[Tensor]:
+    """Each request's output, in float32 on the host."""
+    # Like lengths share a step, which spares an encoder's attention its padding.
+    run_to_end(engine, dict.fromkeys(sorted(requests, key=lambda request: -request.prompt_length)))
+    return admit_each(len(requests), lambda index: pooled_output(requests[index]))
+
+
+def pooled_output(request: Request) -> Tensor:
+    if request.finish_reason != "stop":
+        raise RequestError(request.error or "The request was aborted.")
+    reader = reader_of(request)
+    rows = torch.cat(reader.parts)
+    return rows if reader.pooling.task == "token_embed" else rows[0]
