@@ -228,3 +228,10 @@ def test_real_cross_encoder(start):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     inputs = tokenizer([query] * len(TEXTS), TEXTS, truncation=True, padding=True, return_tensors="pt")
     assert_close(start(name, warmup=True).score(query, TEXTS), reference(**inputs).logits[:, 0], 1e-3)
+
+
+def test_heads_stay_in_float32(tmp_path, start, device):
+    reference, prompt = save_bert(tmp_path, "BertForSequenceClassification"), token_ids(9)
+    runner = start(tmp_path, device=device, dtype="bfloat16")
+    [hidden, logits] = runner.pool([prompt] * 2, [TOKENS, PoolingParams(task="classify", normalize=False)])
+    assert_close(logits, reference.classifier(reference.bert.pooler(hidden[None]))[0].detach(), 1e-5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings, source, target = settings_of(arguments), arguments.input, arguments.output
+    if settings.runner == "auto":  # The output head would only take memory.
+        settings = replace(settings, runner="pooling")
     params = PoolingParams(pooling=arguments.pooling, normalize=arguments.normalize, dimensions=arguments.dimensions)
     if (suffix := Path(target).suffix.lower()) not in SUFFIXES:
         raise RequestError(f"--output is {target}, but must end in one of {', '.join(SUFFIXES)}.")

@@ -82,19 +82,31 @@ def _from_csv(name: str, lines: Lines, column: str) -> Iterator[Text]:
 def _find_header(name: str, top: list[tuple[int, str]], column: str) -> tuple[int, list[str], str]:
     """The first line that names the column: its number, its fields and the separator that splits it."""
     separators = "\t" + _SEPARATORS if name.lower().endswith(".tsv") else _SEPARATORS
+    above = ""
     for number, line in top:
         if hint := re.fullmatch(r'"?sep=(.)"?', line, re.IGNORECASE):  # Excel's
             separators = hint[1]
             continue
         for separator in separators:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if _plain(column) in map(_plain, fields):
+            fields = _split(line, separator)
+            # Right below a full row, the column's name is only somebody's value. A title fills fewer cells.
+            below_row = _filled(_split(above, separator)) >= _filled(fields)
+            if _plain(column) in map(_plain, fields) and not below_row:
                 return number, fields, separator
+        above = line
     first = next((line for _, line in top if line.strip()), "")
     raise RequestError(
         f"{name} has no header with a column {column!r}: it starts {brief(first)}. Name the column with --column, "
         "or use --input-format text for a text a line."
     )
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _filled(fields: list[str]) -> int:
+    return sum(bool(field.strip()) for field in fields)
 
 
 def _record(line: int, fields: Iterable[tuple[str, Any]], column: str) -> Text:
