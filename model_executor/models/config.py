@@ -14,8 +14,7 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     if quantization := given.get("quantization_config"):
         method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
         raise CheckpointError(f"config.json has a quantization_config ({method}), which is not implemented.")
-    if given.get("per_layer_config") or (given.get("text_config") or {}).get("per_layer_config"):
-        raise CheckpointError("config.json has a per_layer_config, which is not implemented.")
+    _require_equal_layers(given.get("text_config") or given)
     raw = _with_defaults(given)
     text = raw.get("text_config") or raw
 
@@ -30,8 +29,6 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
         "rope_theta": text.get("rope_theta", 10000.0),
         **(text.get("rope_parameters") or text.get("rope_scaling") or {}),
     }
-    if any(isinstance(value, Mapping) for value in rope.values()):
-        raise CheckpointError("config.json gives rope_parameters for each type of layer, which is not implemented.")
     rope.setdefault("rope_type", rope.get("type", "default"))
     if original := text.get("original_max_position_embeddings"):  # In transformers, the outer one wins.
         rope["original_max_position_embeddings"] = original
@@ -55,6 +52,16 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     if heads % config.num_kv_heads:
         raise CheckpointError(f"config.json: num_key_value_heads ({config.num_kv_heads}) must divide {heads} heads.")
     return config
+
+
+def _require_equal_layers(text: Any) -> None:
+    if not isinstance(text, Mapping):
+        raise CheckpointError("config.json: text_config must be an object.")
+    if text.get("per_layer_config"):
+        raise CheckpointError("config.json has a per_layer_config, which is not implemented.")
+    for key in ("rope_parameters", "rope_scaling"):
+        if isinstance(text.get(key), Mapping) and any(isinstance(value, Mapping) for value in text[key].values()):
+            raise CheckpointError(f"config.json gives {key} for each type of layer, which is not implemented.")
 
 
 def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
