@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import product
@@ -15,9 +15,9 @@ from model_executor.bench.timing import graph_seconds
 from model_executor.kernels.attention import attend
 from model_executor.kernels.backend import Card, card_of, compiling_in_parallel, power_of_two, triton
 from model_executor.kernels.experts import Bank, grouped_product
-from model_executor.kernels.linear import FEW_ROWS, few_rows_product
 from model_executor.kernels.routing import Gate, route
 from model_executor.kernels.tiles import Tile, expert_load, table_key
+from model_executor.kernels.vector import vector_linear
 from model_executor.layers import Linear, TextMoE
 from model_executor.models import Model
 from model_executor.types.batch import Sequences, pages_for
@@ -28,7 +28,7 @@ _BEYOND_L2 = 256 << 20  # bytes of weights to rotate through
 @dataclass
 class Problem:
     key: str
-    rows: list[float]  # the table's entries that the winner fills
+    rows: float
     candidates: list[Tile]
     run: Callable[[Tile], object]
 
@@ -44,7 +44,7 @@ def tune(model: Model, max_tokens: int, device: torch.device) -> dict[str, dict[
     table: dict[str, dict[str, list]] = {}
     for problem in tqdm(problems, "Tuning", disable=None):
         best = min(problem.candidates, key=partial(seconds, problem))
-        table.setdefault(problem.key, {}).update({f"{rows:g}": list(astuple(best)) for rows in problem.rows})
+        table.setdefault(problem.key, {})[f"{problem.rows:g}"] = list(astuple(best))
     return table
 
 
@@ -63,39 +63,32 @@ def problems_of(model: Model, max_tokens: int, device: torch.device) -> Iterator
     shapes = {(*layer.weight.shape, layer.gated) for layer in modules if isinstance(layer, Linear)}
     for outputs, inputs, gated in sorted(shapes | {(config.vocab_size, config.hidden_size, False)}):
         copies = min(_BEYOND_L2 // (2 * outputs * inputs) + 1, 128)
-        yield from _linear(card, random(FEW_ROWS, inputs), random(copies, outputs, inputs), bool(gated))
+        yield from _vector(random(1, inputs), random(copies, outputs, inputs), bool(gated))
     for moe in {layer.experts.down.shape: layer for layer in modules if isinstance(layer, TextMoE)}.values():
         yield from _experts(card, moe, max_tokens, random)
     yield from _attention(config.num_heads, config.num_kv_heads, config.head_dim, random)
 
 
-def _linear(card: Card, x: Tensor, weights: Tensor, gated: bool) -> Iterator[Problem]:
-    def run(rows: int, tile: Tile) -> None:
-        for weight in weights:
-            few_rows_product(x[:rows], weight, None, gated, tile)
-
-    key, inputs = table_key("linear", *weights.shape[1:]), weights.shape[2]
+def _vector(x: Tensor, weights: Tensor, gated: bool) -> Iterator[Problem]:
+    calls = [partial(vector_linear, x, weight, None, gated) for weight in weights]
     shapes = product((2, 4, 8, 16), (2, 4, 8))
-    tiles = [Tile(1, n, 256 * warps // n, warps, 1) for n, warps in shapes if 512 <= n * inputs // warps <= 6144]
+    tiles = [Tile(1, n, 256 * warps // n, warps, 1) for n, warps in shapes if 512 <= n * x.shape[1] // warps <= 6144]
     if tiles:
-        yield Problem(key, [1], tiles, partial(run, 1))
-    for rows, entries in [(16, [2, 4, 8, 16]), (FEW_ROWS, [FEW_ROWS])]:
-        sizes = [(16, 256, 2, 5), (32, 128, 4, 6), (32, 256, 4, 4), (32, 256, 4, 6), (32, 512, 4, 3), (64, 128, 4, 4)]
-        yield Problem(key, [*entries], _fitting([Tile(rows, *size) for size in sizes], card), partial(run, rows))
+        yield Problem(table_key("vector", *weights.shape[1:]), 1, tiles, partial(_call_all, calls))
 
 
 def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
     gate = Gate(random(*moe.gate.weight.shape).float(), None)
     bank = Bank(random(*moe.experts.gate_up.shape), random(*moe.experts.down.shape))
     (experts, hidden, width), slots = bank.down.shape, moe.rule.top_k + moe.rule.shared
-    for rows in (2**power for power in range(power_of_two(2 * max_tokens).bit_length())):
+    for rows in (2**power for power in range(1, power_of_two(2 * max_tokens).bit_length())):
         inputs = [random(rows, hidden) * 50 for _ in range(8 if rows <= 16 else 2)]
         routes, load = [route(x, [gate], None, moe.rule) for x in inputs], expert_load(rows, slots, experts)
         inner, outputs = random(rows * slots, width), random(rows * slots, hidden)
         for x, out, weight in ((inputs[0], inner, bank.gate_up), (inner, outputs, bank.down)):
             calls = [partial(grouped_product, x, out, each, [bank], gated=weight is bank.gate_up) for each in routes]
             key = table_key("experts", *weight.shape[1:])
-            yield Problem(key, [load], _fitting(_expert_tiles(load, card), card), partial(_call_all, calls))
+            yield Problem(key, load, _fitting(_expert_tiles(load, card), card), partial(_call_all, calls))
 
 
 def _expert_tiles(load: float, card: Card) -> list[Tile]:
@@ -126,19 +119,19 @@ def _attention(heads: int, kv_heads: int, head_dim: int, random: Callable[..., T
         sequences = Sequences(
             index(count + 1) * rows, lengths, index(count) * pages_for(length), pages, count * (rows == 1)
         )
-        return partial(attend, q, keys, values, torch.empty_like(q), sequences, head_dim**-0.5, decode=rows == 1)
+        return partial(attend, q, keys, values, torch.empty_like(q), sequences, head_dim**-0.5, None, decode=rows == 1)
 
     decodes = [case(*sizes) for sizes in [(1, 1, 512)] * 4 + [(32, 1, 640)] * 2 + [(1, 1, 32_000), (128, 1, 800)]]
     m = max(power_of_two(group), 16)
     tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64), (2, 4), (3, 5))]
-    yield Problem(table_key("decode", group, head_dim), [1], tiles, partial(_call_all, decodes))
+    yield Problem(table_key("decode", group, head_dim), 1, tiles, partial(_call_all, decodes))
     shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
     tiles = [Tile(m, n, k, warps, stages) for (m, n, warps), stages in product(shapes, (5, 7))]
     prefills = [case(4, 2048, 2048), case(1, 2048, 16_384)]
-    yield Problem(table_key("prefill", group, head_dim), [1], tiles, partial(_call_all, prefills))
+    yield Problem(table_key("prefill", group, head_dim), 1, tiles, partial(_call_all, prefills))
 
 
-def _call_all(calls: list[Callable[..., None]], tile: Tile) -> None:
+def _call_all(calls: Sequence[Callable[..., object]], tile: Tile) -> None:
     for call in calls:
         call(tile=tile)
 

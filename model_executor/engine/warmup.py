@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.backend import compiling_in_parallel
-from model_executor.kernels.linear import FEW_ROWS
 from model_executor.layers import MultimodalMoE
 from model_executor.processors.base import Processor
 from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
@@ -127,7 +126,7 @@ class Warmup:
             rows = min(2**power, runner.max_tokens)
             for images in {False, self._typed}:
                 self._forward(rows, images)
-            if generates and rows <= FEW_ROWS:
+            if generates and rows == 1:
                 self._sample(rows, Sampling())
         runner.forward([self._chunk(1)] * runner.max_sequences, graphed=False)
         if generates:

@@ -20,8 +20,13 @@ _MAX_SPLITS = 64
 _QUERY_CHUNK = 512  # bounds the twin's mask, which is queries by keys
 
 
-def paged_attention_reference(q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float) -> Tensor:
-    """q [tokens, heads, head_dim] are each sequence's last rows; keys and values are [slots, kv_heads, head_dim]."""
+def paged_attention_reference(
+    q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float, window: int | None = None
+) -> Tensor:
+    """q [tokens, heads, head_dim] are each sequence's last rows; keys and values are [slots, kv_heads, head_dim].
+
+    Given `window`, a query sees only so many positions, its own included.
+    """
     out = q.new_empty(q.shape)
     starts, page_starts = sequences.starts.tolist(), sequences.page_starts.tolist()
     for index, length in enumerate(sequences.lengths.tolist()):
@@ -33,7 +38,11 @@ def paged_attention_reference(q: Tensor, keys: Tensor, values: Tensor, sequences
         for start in range(starts[index], starts[index + 1], _QUERY_CHUNK):
             end = min(start + _QUERY_CHUNK, starts[index + 1])
             rows, seen = end - start, length - (starts[index + 1] - end)
-            mask = q.new_ones(rows, seen, dtype=torch.bool).tril(seen - rows) if rows > 1 else None
+            mask = None
+            if rows > 1 or window:
+                mask = (
+                    q.new_ones(rows, seen, dtype=torch.bool).tril(seen - rows).triu(seen - rows - (window or seen) + 1)
+                )
             query = q[None, start:end].transpose(1, 2).float()
             out[start:end] = F.scaled_dot_product_attention(
                 query, k[:, :, :seen], v[:, :, :seen], mask, scale=scale, enable_gqa=True
@@ -41,13 +50,15 @@ def paged_attention_reference(q: Tensor, keys: Tensor, values: Tensor, sequences
     return out
 
 
-def paged_attention_triton(q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float) -> Tensor:
+def paged_attention_triton(
+    q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences, scale: float, window: int | None = None
+) -> Tensor:
     out = q.new_empty(q.shape)
     shape = (card_of(q.device), q.itemsize, q.shape[1] // keys.shape[1], q.shape[2])
     if sequences.decodes:
-        attend(q, keys, values, out, sequences, scale, attention_tile(*shape, decode=True), decode=True)
+        attend(q, keys, values, out, sequences, scale, window, attention_tile(*shape, decode=True), decode=True)
     if sequences.decodes < len(sequences.lengths):
-        attend(q, keys, values, out, sequences, scale, attention_tile(*shape, decode=False), decode=False)
+        attend(q, keys, values, out, sequences, scale, window, attention_tile(*shape, decode=False), decode=False)
     return out
 
 
@@ -55,7 +66,15 @@ paged_attention = Kernel(paged_attention_triton, paged_attention_reference)
 
 
 def attend(
-    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences, scale: float, tile: Tile, decode: bool
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    sequences: Sequences,
+    scale: float,
+    window: int | None,
+    tile: Tile,
+    decode: bool,
 ) -> None:
     """Fill the rows of `out` that belong to the one-row sequences, or else those of all the others."""
     (tokens, heads, head_dim), kv_heads = q.shape, keys.shape[1]
@@ -73,8 +92,8 @@ def attend(
         _attention_kernel, grid, q, keys, values, out, parts,
         sequences.starts, sequences.lengths, sequences.page_starts, sequences.pages,
         decodes, count, scale * math.log2(math.e),
-        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE, DECODE=decode,
-        M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE, WINDOW=window,
+        DECODE=decode, M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if parts is not None:
         launch(_merge_kernel, (decodes * heads,), parts, out, splits, DIM=head_dim, K=tile.k, SPLITS=_MAX_SPLITS)
@@ -84,7 +103,8 @@ def attend(
 def _accumulate(
     total: tl.tensor, top: tl.tensor, mass: tl.tensor, q: tl.tensor, position: tl.tensor,
     keys_ptr: tl.tensor, values_ptr: tl.tensor, pages_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor,
-    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, EDGE: tl.constexpr,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Online softmax over keys [low, high). Without EDGE they are whole tiles, which every query may see."""
     column = tl.arange(0, K)[None, :]
@@ -100,8 +120,12 @@ def _accumulate(
         score = tl.dot(q, tl.load(keys_ptr + offsets, inside, 0.0).T, input_precision="ieee")
         if EDGE:
             score = tl.where(key[None, :] <= position[:, None], score, -float("inf"))
+        if WINDOW is not None:  # Finite, because a row may see no key of its first tiles.
+            score = tl.where(key[None, :] > position[:, None] - WINDOW, score, -1e30)
         new_top = tl.maximum(top, tl.max(score, 1) * scale)
         weight = tl.exp2(score * scale - new_top[:, None])
+        if WINDOW is not None:
+            weight = tl.where(score == -1e30, 0.0, weight)
         decay = tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weight, 1)
         value = tl.load(values_ptr + offsets, inside, 0.0)
@@ -115,7 +139,8 @@ def _attention_kernel(
     starts_ptr: tl.tensor, lengths_ptr: tl.tensor, page_starts_ptr: tl.tensor, pages_ptr: tl.tensor,
     decodes: tl.tensor, count: tl.tensor, scale: tl.tensor,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    DECODE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    WINDOW: tl.constexpr, DECODE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     wait(OVERLAP)
@@ -152,20 +177,23 @@ def _attention_kernel(
         tl.full((M,), -float("inf"), tl.float32),
         tl.zeros((M,), tl.float32),
     )
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(length - rows + first // GROUP + 1 - WINDOW, 0) // N * N
     if DECODE:
-        share = tl.cdiv(length, tl.num_programs(2) * N) * N
-        low = tl.program_id(2) * share
+        share = tl.cdiv(length - oldest, tl.num_programs(2) * N) * N
+        low = oldest + tl.program_id(2) * share
         high = tl.minimum(low + share, length)
     else:
         low = (length - rows + first // GROUP + 1) // N * N
         high = tl.minimum(length - rows + (first + M - 1) // GROUP + 1, length)
         total, top, mass = _accumulate(
-            total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, 0, low, scale,
-            KV_HEADS * DIM, DIM, PAGE, N, K, EDGE=False,
+            total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, low, scale,
+            KV_HEADS * DIM, DIM, PAGE, WINDOW, N, K, EDGE=False,
         )  # fmt: skip
     total, top, mass = _accumulate(
         total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, low, high, scale,
-        KV_HEADS * DIM, DIM, PAGE, N, K, EDGE=True,
+        KV_HEADS * DIM, DIM, PAGE, WINDOW, N, K, EDGE=True,
     )  # fmt: skip
 
     output = token * KV_HEADS * GROUP + head

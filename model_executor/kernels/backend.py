@@ -30,8 +30,6 @@ except ModuleNotFoundError:  # The twins need no Triton; the runner refuses a GP
 
 __all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
 
-PREFETCH_BYTES = 16 << 20  # more than this would push itself out of L2
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -57,7 +55,7 @@ class Card:
     name: str
     processors: int
     shared_memory: int  # bytes that one program may use
-    hopper: bool  # or later: tensor descriptors, bulk prefetch and programmatic dependent launch
+    hopper: bool  # or later: tensor descriptors and programmatic dependent launch
 
 
 @cache
@@ -109,26 +107,6 @@ def wait(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def let_next_start(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel run up to its `wait`.
-
-    Short kernels call this first, and those that stream weights last. So each product prefetches its weights
-    while the short kernels before it leave the memory bus idle.
-    """
+    """Let the next kernel run up to its `wait`."""
     if OVERLAP:
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointer: tl.tensor, elements: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    """Ask for contiguous elements to be brought into L2."""
-    if OVERLAP:
-        size = (elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)) & -16
-        tl.inline_asm_elementwise(
-            """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; setp.gt.and.s32 first, $2, 0, first;
-                 @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
-            "=&r,l,r",
-            [pointer.to(tl.int64) & -16, size],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )

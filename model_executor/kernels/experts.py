@@ -12,7 +12,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from model_executor.kernels.backend import (
-    PREFETCH_BYTES,
     Kernel,
     TensorDescriptor,
     card_of,
@@ -20,16 +19,14 @@ from model_executor.kernels.backend import (
     launch,
     let_next_start,
     power_of_two,
-    prefetch,
     tl,
     triton,
     wait,
 )
-from model_executor.kernels.linear import linear_reference, load_depth, swiglu_halves, weight_rows
+from model_executor.kernels.linear import linear_reference
 from model_executor.kernels.routing import Routes
 from model_executor.kernels.tiles import Tile, expert_tile
-
-_PREFETCHERS = 128  # programs that share the prefetching
+from model_executor.kernels.vector import swiglu_halves, vector_experts, weight_rows
 
 
 class Bank(NamedTuple):
@@ -53,6 +50,8 @@ def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank]) ->
 
 def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Tensor:
     (tokens, slots), hidden = routes.weights.shape, x.shape[1]
+    if tokens == 1 and len(banks) == 1:
+        return vector_experts(x, routes.chosen, routes.weights, *banks[0])
     problem = (card_of(x.device), x.itemsize, power_of_two(tokens), len(routes.counts), slots)
     inner = x.new_empty(tokens * slots, max(bank.down.shape[2] for bank in banks))  # in expert order
     outputs = x.new_empty(tokens * slots, hidden)  # in visit order
@@ -84,15 +83,24 @@ def grouped_product(x: Tensor, out: Tensor, routes: Routes, banks: Sequence[Bank
     if tile.persistent:
         programs = min(programs, card_of(x.device).processors)
     (text, image), (text_shape, image_shape) = (*sources, None)[:2], (*shapes, (0, 0, 0))[:2]
-    # Shared experts are needed whatever the router says, so they are fetched while it decides.
-    shared = weights[0][-banks[0].shared :] if gated and banks[0].shared else None
-    share = 0 if shared is None else min(shared.numel(), PREFETCH_BYTES // x.itemsize) // _PREFETCHERS
     launch(
-        _experts_kernel, (programs,), x, out, text, image, shared, *routes, tokens, share, *text_shape, *image_shape,
+        _experts_kernel, (programs,), x, out, text, image, routes.weights, routes.counts, routes.visits,
+        tokens, *text_shape, *image_shape,
         X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, HALVES=halves, TMA=tma,
-        PREFETCHERS=_PREFETCHERS, EXPERTS_BLOCK=power_of_two(experts),
+        EXPERTS_BLOCK=power_of_two(experts),
         M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+@triton.jit
+def _load_depth(
+    pointers: tl.tensor, depth: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """Columns [depth, depth + K) of the live rows; only a ragged last step pays for a mask on them."""
+    if INPUTS % K == 0:
+        return tl.load(pointers + depth, live[:, None], 0.0)
+    else:
+        return tl.load(pointers + depth, live[:, None] & (depth + tl.arange(0, K) < INPUTS)[None, :], 0.0)
 
 
 @triton.jit
@@ -113,11 +121,11 @@ def _tile(
         routing_weight = tl.load(weights_ptr + visit, live, 0.0)
     product = tl.zeros((M, N), tl.float32)
     for depth in range(0, INPUTS, K):
-        x = load_depth(x_ptrs, depth, live, INPUTS, K)
+        x = _load_depth(x_ptrs, depth, live, INPUTS, K)
         if TMA:
             weight = tl.reshape(bank.load([expert * HALVES, first, depth]), (N, K))
         else:
-            weight = load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
+            weight = _load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
         product = tl.dot(x, weight.T, product, input_precision="ieee")
 
     if HALVES == 2:
@@ -168,17 +176,13 @@ def _bank_tiles(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _experts_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, text: tl.tensor, image: tl.tensor, shared_ptr: tl.tensor,
-    weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor, share: tl.tensor,
+    x_ptr: tl.tensor, out_ptr: tl.tensor, text: tl.tensor, image: tl.tensor,
+    weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
     TEXT: tl.constexpr, TEXT_OUTPUTS: tl.constexpr, TEXT_INPUTS: tl.constexpr,
     IMAGE: tl.constexpr, IMAGE_OUTPUTS: tl.constexpr, IMAGE_INPUTS: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr, TMA: tl.constexpr,
-    PREFETCHERS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    if shared_ptr is not None:
-        if tl.program_id(0) < PREFETCHERS:
-            prefetch(shared_ptr + tl.program_id(0) * share, share, OVERLAP)
     wait(OVERLAP)
     counts = tl.load(counts_ptr + tl.arange(0, EXPERTS_BLOCK), tl.arange(0, EXPERTS_BLOCK) < TEXT + IMAGE, 0)
     work = _bank_tiles(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, launch, let_next_start, power_of_two, prefetch, tl, triton, wait
+from model_executor.kernels.backend import Kernel, launch, let_next_start, power_of_two, tl, triton, wait
 
 
 def rms_norm_reference(
@@ -40,16 +40,14 @@ def _rms_norm_kernel(
     eps: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
-    if tl.program_id(0) == 0:
-        prefetch(weight_ptr, SIZE, OVERLAP)
-    wait(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    weight = tl.load(weight_ptr + columns, inside, 0.0)
+    wait(OVERLAP)
     x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     if residual_ptr is not None:
         total = (tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32) + scale * x).to(x_ptr.dtype.element_ty)
         tl.store(residual_ptr + offsets, total, inside)
         x = total.to(tl.float32)
-    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight, inside)
+    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * weight.to(tl.float32), inside)

@@ -12,11 +12,11 @@ from model_executor.kernels.backend import Kernel, launch, let_next_start, power
 
 
 class Rotation(NamedTuple):
-    """Each token's angles, as contiguous float32 [tokens, head_dim / 2]."""
+    """Each token's angles, as contiguous float32 [tokens, pairs]. The rest of a head, past 2 * pairs, stays."""
 
     cos: Tensor
     sin: Tensor
-    interleaved: bool = False  # rotate the pairs (2j, 2j + 1) instead of (j, j + head_dim / 2)
+    interleaved: bool = False  # rotate the pairs (2j, 2j + 1) instead of (j, j + pairs)
 
 
 class HeadNorms(NamedTuple):
@@ -34,7 +34,7 @@ class CacheWrite(NamedTuple):
 
 
 def rotate_reference(
-    qkv: Tensor, heads: int, rotation: Rotation, norms: HeadNorms | None = None, cache: CacheWrite | None = None
+    qkv: Tensor, heads: int, rotation: Rotation | None, norms: HeadNorms | None = None, cache: CacheWrite | None = None
 ) -> None:
     """Rotate the queries and keys of qkv [tokens, heads + 2 * kv_heads, head_dim] in place.
 
@@ -45,9 +45,11 @@ def rotate_reference(
     if norms is not None:
         weight = torch.cat([norms.query.expand(heads, -1), norms.key.expand(kv_heads, -1)])
         x = F.rms_norm(x, x.shape[-1:], eps=norms.eps) * weight
-    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    a, b = (x[..., 0::2], x[..., 1::2]) if rotation.interleaved else x.chunk(2, dim=-1)
-    x = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if rotation.interleaved else -2).flatten(-2)
+    if rotation is not None:
+        cos, sin, size = rotation.cos[:, None], rotation.sin[:, None], 2 * rotation.cos.shape[1]
+        a, b = (x[..., 0:size:2], x[..., 1:size:2]) if rotation.interleaved else x[..., :size].chunk(2, dim=-1)
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if rotation.interleaved else -2).flatten(-2)
+        x = turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], dim=-1)
     if cache is None:
         qkv[:, : heads + kv_heads] = x
     else:
@@ -57,15 +59,16 @@ def rotate_reference(
 
 
 def rotate_triton(
-    qkv: Tensor, heads: int, rotation: Rotation, norms: HeadNorms | None = None, cache: CacheWrite | None = None
+    qkv: Tensor, heads: int, rotation: Rotation | None, norms: HeadNorms | None = None, cache: CacheWrite | None = None
 ) -> None:
-    assert qkv.is_contiguous() and rotation.cos.is_contiguous() and rotation.sin.is_contiguous()
+    cos, sin, interleaved = rotation or (None, None, True)
+    assert all(tensor is None or tensor.is_contiguous() for tensor in (qkv, cos, sin))
     tokens, all_heads, head_dim = qkv.shape
     kv_heads = (all_heads - heads) // 2
     launch(
-        _rotate_kernel, (tokens, 2), qkv, rotation.cos, rotation.sin,
+        _rotate_kernel, (tokens, 2), qkv, cos, sin,
         *(norms or (None, None, 0.0)), *(cache or (None, None, None)),
-        HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, INTERLEAVED=rotation.interleaved,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, PAIRS=0 if cos is None else cos.shape[1], INTERLEAVED=interleaved,
         HEADS_BLOCK=power_of_two(heads), KV_BLOCK=power_of_two(kv_heads), DIM_BLOCK=power_of_two(head_dim),
     )  # fmt: skip
 
@@ -76,15 +79,18 @@ rotate = Kernel(rotate_triton, rotate_reference)
 @triton.jit
 def _rotate_heads(
     source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm_ptr: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     head, index = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
     # Each half is padded by itself, so that the two members of a pair are always DIM_BLOCK / 2 apart.
-    if INTERLEAVED or DIM == DIM_BLOCK:
+    if INTERLEAVED or 2 * PAIRS == DIM_BLOCK:
         column, live = index, index < DIM
     else:
-        column = index % (DIM_BLOCK // 2) + index // (DIM_BLOCK // 2) * (DIM // 2)
-        live = index % (DIM_BLOCK // 2) < DIM // 2
+        pair, half = index % (DIM_BLOCK // 2), index // (DIM_BLOCK // 2)
+        column, live = pair + half * PAIRS, pair < DIM // 2
+        if 2 * PAIRS < DIM:  # The columns that stay are paired up too, and turned by no angle.
+            column = tl.where(pair < PAIRS, column, PAIRS + pair + half * (DIM // 2 - PAIRS))
     inside = (head < HEADS) & live
     x = tl.load(source + head * DIM + column, inside, 0.0).to(tl.float32)
     if norm_ptr is not None:
@@ -105,18 +111,22 @@ def _rotate_kernel(
     qkv_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
     query_norm_ptr: tl.tensor, key_norm_ptr: tl.tensor, eps: tl.tensor,
     keys_ptr: tl.tensor, values_ptr: tl.tensor, slots_ptr: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEADS_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
-    cos = tl.load(cos_ptr + token * (DIM // 2) + pair, pair < DIM // 2, 0.0)
-    sin = tl.load(sin_ptr + token * (DIM // 2) + pair, pair < DIM // 2, 0.0)
+    cos, sin = 1.0, 0.0
+    if PAIRS:
+        cos = tl.load(cos_ptr + token * PAIRS + pair, pair < PAIRS, 1.0)
+        sin = tl.load(sin_ptr + token * PAIRS + pair, pair < PAIRS, 0.0)
     query = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * DIM
     if tl.program_id(1) == 0:
-        _rotate_heads(query, query, cos, sin, query_norm_ptr, eps, HEADS, HEADS_BLOCK, DIM, DIM_BLOCK, INTERLEAVED)
+        _rotate_heads(
+            query, query, cos, sin, query_norm_ptr, eps, HEADS, HEADS_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED
+        )
     else:
         key = query + HEADS * DIM
         target = key
@@ -125,6 +135,6 @@ def _rotate_kernel(
             index = tl.arange(0, KV_BLOCK * DIM_BLOCK)
             value = tl.load(key + KV_HEADS * DIM + index, index < KV_HEADS * DIM)
             target = keys_ptr + slot
-        _rotate_heads(key, target, cos, sin, key_norm_ptr, eps, KV_HEADS, KV_BLOCK, DIM, DIM_BLOCK, INTERLEAVED)
+        _rotate_heads(key, target, cos, sin, key_norm_ptr, eps, KV_HEADS, KV_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED)
         if slots_ptr is not None:
             tl.store(values_ptr + slot + index, value, index < KV_HEADS * DIM)

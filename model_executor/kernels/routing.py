@@ -20,32 +20,44 @@ from model_executor.kernels.backend import (
     launch,
     let_next_start,
     power_of_two,
-    prefetch,
     tl,
     triton,
     wait,
 )
+from model_executor.kernels.vector import dot_rows
+from model_executor.types.batch import PAGE_SIZE
 
 
 class Gate(NamedTuple):
     weight: Tensor  # [experts, hidden], float32
     bias: Tensor | None  # [1, experts], float32: it takes part in the choice of experts, not in their weights
+    tally: Tensor | None = None  # [experts], int64: the tokens that each expert has served
 
 
 class Rule(NamedTuple):
     top_k: int
     shared: int  # experts that every token visits, with weight 1
     norm_min: float | None  # divide the chosen probabilities by max(their sum, this); None leaves them as they are
+    sigmoid: bool = False  # in place of the softmax
+    groups: int = 1  # Experts are chosen from the `top_groups` best of so many equal groups. A group's score is
+    top_groups: int = 1  # that of its best expert, or with `sigmoid` the sum of its best two.
+    scale: float = 1.0  # on the chosen experts' weights
 
 
 class Routes(NamedTuple):
+    chosen: Tensor  # [tokens, slots], int32
     weights: Tensor  # [tokens, slots], float32
     counts: Tensor  # [experts], int32
     visits: Tensor  # [experts, tokens], int32: the first counts[e] of row e are expert e's, in any order
 
 
-def route_reference(x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule) -> Routes:
-    """Softmax and top-k of x [tokens, hidden] in float32, each token by the gate that its type (0 or 1) names."""
+def route_reference(
+    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, cache_slots: Tensor | None = None
+) -> Routes:
+    """Softmax and top-k of x [tokens, hidden] in float32, each token by the gate that its type (0 or 1) names.
+
+    Given `cache_slots`, the gates' tallies count the tokens outside the scratch page: padding and dummies are in it.
+    """
     tokens, routed = len(x), len(gates[0].weight)
     weights, chosen = _choose(x, gates[0], rule)
     if token_types is not None:
@@ -61,48 +73,81 @@ def route_reference(x: Tensor, gates: Sequence[Gate], token_types: Tensor | None
     visits = torch.zeros(experts, tokens, dtype=torch.int32, device=x.device)
     names = torch.arange(chosen.numel(), dtype=torch.int32, device=x.device).view_as(chosen)
     visits[chosen, visiting.cumsum(0).gather(1, chosen) - 1] = names
-    return Routes(weights, visiting.sum(0, dtype=torch.int32), visits)
+    if cache_slots is not None:
+        served = visiting[cache_slots >= PAGE_SIZE].sum(0)
+        for gate, first in zip(gates, (0, routed + rule.shared), strict=False):
+            if gate.tally is not None:
+                gate.tally.add_(served[first : first + len(gate.tally)])
+    return Routes(chosen.int(), weights, visiting.sum(0, dtype=torch.int32), visits)
 
 
 def _choose(x: Tensor, gate: Gate, rule: Rule) -> tuple[Tensor, Tensor]:
-    probabilities = F.linear(x.float(), gate.weight).softmax(-1)
-    chosen = (probabilities if gate.bias is None else probabilities + gate.bias).topk(rule.top_k).indices
+    logits = F.linear(x.float(), gate.weight)
+    probabilities = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
+    scores = probabilities if gate.bias is None else probabilities + gate.bias
+    if rule.groups > 1:
+        grouped = scores.unflatten(1, (rule.groups, -1))
+        best = grouped.topk(2 if rule.sigmoid else 1).values.sum(-1).topk(rule.top_groups).indices
+        kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
+        scores = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+    chosen = scores.topk(rule.top_k).indices
     weights = probabilities.gather(1, chosen)
     if rule.norm_min is not None:
         weights = weights / weights.sum(-1, keepdim=True).clamp(min=rule.norm_min)
-    return weights, chosen
+    return weights * rule.scale, chosen
 
 
-def route_triton(x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule) -> Routes:
+def route_triton(
+    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, cache_slots: Tensor | None = None
+) -> Routes:
     assert x.is_contiguous() and len(gates) == (1 if token_types is None else 2)
     (tokens, hidden), (text, image) = x.shape, (*gates, Gate(None, None))[:2]  # type: ignore[arg-type]
     sizes = {"TEXT": len(text.weight), "IMAGE": 0 if token_types is None else len(image.weight)}
     block, experts = max(power_of_two(max(sizes.values())), 16), sum(sizes.values()) + rule.shared
     routes = Routes(
+        x.new_empty(tokens, rule.top_k + rule.shared, dtype=torch.int32),
         x.new_empty(tokens, rule.top_k + rule.shared, dtype=torch.float32),
         (x.new_empty if tokens else x.new_zeros)(experts, dtype=torch.int32),
         x.new_empty(experts, tokens, dtype=torch.int32),
     )
-    # Few tokens would leave the whole gate to one program, so the hidden axis is split among many.
-    rows = power_of_two(tokens)
-    m, k = 16 if rows <= 512 else 64, 64 if block <= 64 else 32
-    depth = cdiv(hidden, k * min(max(2 * card_of(x.device).processors // cdiv(rows, m), 1), 20)) * k
-    logits = x.new_empty(cdiv(hidden, depth), tokens, block, dtype=torch.float32)
+    rows, constants = (
+        power_of_two(tokens),
+        {"HIDDEN": hidden, "EXPERTS": experts, "EXPERTS_BLOCK": power_of_two(experts)},
+    )
+    if tokens == 1 and token_types is None:
+        logits = x.new_empty(1, 1, block, dtype=torch.float32)
+        launch(_vector_logits_kernel, (sizes["TEXT"],), x, text.weight, logits, routes.counts, **constants, K=512)
+    else:
+        # Few tokens would leave the whole gate to one program, so the hidden axis is split among many.
+        m, k = 16 if rows <= 512 else 64, 64 if block <= 64 else 32
+        depth = cdiv(hidden, k * min(max(2 * card_of(x.device).processors // cdiv(rows, m), 1), 20)) * k
+        logits = x.new_empty(cdiv(hidden, depth), tokens, block, dtype=torch.float32)
+        launch(
+            _logits_kernel, (cdiv(tokens, m), len(logits)), x, text.weight, image.weight, token_types, logits,
+            routes.counts, tokens, **sizes, **constants, DEPTH=depth, M=m, N=block, K=k,
+            num_stages=2 if token_types is not None else 3,
+        )  # fmt: skip
+    m, tallies = 1 if rows <= 512 else 16, (None, None) if cache_slots is None else (text.tally, image.tally)
     launch(
-        _logits_kernel, (cdiv(tokens, m), len(logits)), x, text.weight, image.weight, token_types, logits,
-        routes.counts, tokens, **sizes, HIDDEN=hidden, DEPTH=depth, EXPERTS=experts,
-        EXPERTS_BLOCK=power_of_two(experts), M=m, N=block, K=k, num_stages=2 if token_types is not None else 3,
-    )  # fmt: skip
-    m = 1 if rows <= 512 else 16
-    launch(
-        _select_kernel, (cdiv(tokens, m),), logits, text.bias, image.bias, token_types, *routes, tokens,
-        **sizes, TOP_K=rule.top_k, SHARED=rule.shared, NORM_MIN=rule.norm_min, SPLITS=len(logits),
-        M=m, N=block, num_warps=1 if m == 1 else 4,
+        _select_kernel, (cdiv(tokens, m),), logits, text.bias, image.bias, token_types, cache_slots, *tallies, *routes,
+        tokens, *sizes.values(), *rule, PAGE=PAGE_SIZE, SPLITS=len(logits), M=m, N=block, num_warps=1 if m == 1 else 4,
     )  # fmt: skip
     return routes
 
 
 route = Kernel(route_triton, route_reference)
+
+
+@triton.jit
+def _vector_logits_kernel(
+    x_ptr: tl.tensor, gate_ptr: tl.tensor, logits_ptr: tl.tensor, counts_ptr: tl.tensor,
+    HIDDEN: tl.constexpr, EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(OVERLAP)
+    expert = tl.program_id(0) + tl.arange(0, 1)
+    tl.store(logits_ptr + expert, dot_rows(x_ptr + tl.arange(0, 1), gate_ptr + expert * HIDDEN, HIDDEN, K, OVERLAP))
+    if tl.program_id(0) == 0:
+        tl.store(counts_ptr + tl.arange(0, EXPERTS_BLOCK), 0, tl.arange(0, EXPERTS_BLOCK) < EXPERTS)
 
 
 @triton.jit
@@ -124,8 +169,6 @@ def _logits_kernel(
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     split = tl.program_id(1)
-    if tl.program_id(0) == 0:
-        prefetch(text_ptr + split * DEPTH * TEXT, tl.minimum(DEPTH, HIDDEN - split * DEPTH) * TEXT, OVERLAP)
     wait(OVERLAP)
     if tl.program_id(0) + split == 0:
         tl.store(counts_ptr + tl.arange(0, EXPERTS_BLOCK), 0, tl.arange(0, EXPERTS_BLOCK) < EXPERTS)
@@ -145,12 +188,33 @@ def _logits_kernel(
 
 
 @triton.jit
+def _in_best_groups(
+    score: tl.tensor, group: tl.tensor, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    group_score = tl.full(score.shape, -float("inf"), tl.float32)
+    for index in range(GROUPS):
+        members = tl.where(group == index, score, -float("inf"))
+        best, place = tl.max(members, 1, return_indices=True)
+        if SIGMOID:
+            best += tl.max(tl.where(tl.arange(0, score.shape[1])[None, :] == place[:, None], -1e38, members), 1)
+        group_score = tl.where(group == index, best[:, None], group_score)
+    kept = tl.zeros(score.shape, tl.int1)
+    for _ in range(TOP_GROUPS):
+        group_score = tl.where(kept, -float("inf"), group_score)
+        kept |= group == tl.min(tl.where(group_score == tl.max(group_score, 1)[:, None], group, GROUPS), 1)[:, None]
+    return kept
+
+
+@triton.jit
 def _enlist(
-    counts_ptr: tl.tensor, visits_ptr: tl.tensor, chosen: tl.tensor, visit: tl.tensor, tokens: tl.tensor,
-    FIRST: tl.constexpr, N: tl.constexpr,
+    counts_ptr: tl.tensor, visits_ptr: tl.tensor, tally_ptr: tl.tensor, chosen: tl.tensor, real: tl.tensor,
+    visit: tl.tensor, tokens: tl.tensor, FIRST: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Append the chosen visits [tokens, N] to their experts' lists, claiming room with one atomic an expert."""
     expert = FIRST + tl.arange(0, N)
+    if tally_ptr is not None:
+        served = tl.sum((chosen & real).to(tl.int64), 0)
+        tl.atomic_add(tally_ptr + tl.arange(0, N), served, served > 0, sem="relaxed")
     arrivals = tl.sum(chosen.to(tl.int32), 0)
     earlier = tl.atomic_add(counts_ptr + expert, arrivals, arrivals > 0, sem="relaxed")
     place = earlier[None, :] + tl.cumsum(chosen.to(tl.int32), 0) - 1
@@ -160,35 +224,43 @@ def _enlist(
 @triton.jit(do_not_specialize=["tokens"])
 def _select_kernel(
     logits_ptr: tl.tensor, text_bias_ptr: tl.tensor, image_bias_ptr: tl.tensor, types_ptr: tl.tensor,
-    weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
+    cache_slots_ptr: tl.tensor, text_tally_ptr: tl.tensor, image_tally_ptr: tl.tensor,
+    chosen_ptr: tl.tensor, weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
     TEXT: tl.constexpr, IMAGE: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, NORM_MIN: tl.constexpr,
-    SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
+    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr,
+    PAGE: tl.constexpr, SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
-    if text_bias_ptr is not None:
-        prefetch(text_bias_ptr, TEXT, OVERLAP)
-    wait(OVERLAP)
     token, expert = (tl.program_id(0) * M + tl.arange(0, M))[:, None], tl.arange(0, N)[None, :]
-    live = token < tokens
-    is_image = tl.zeros((M, 1), tl.int1)
+    live, is_image, bias = token < tokens, tl.zeros((M, 1), tl.int1), tl.zeros((M, N), tl.float32)
+    if text_bias_ptr is not None:
+        bias += tl.load(text_bias_ptr + expert, expert < TEXT, 0.0)
+    wait(OVERLAP)
+    real = live
+    if cache_slots_ptr is not None:
+        real = tl.load(cache_slots_ptr + token, live, 0) >= PAGE
     if IMAGE:
         is_image = tl.load(types_ptr + token, live, 0) != 0
-    exists = expert < tl.where(is_image, IMAGE, TEXT)
-    bias = tl.zeros((M, N), tl.float32)
-    if text_bias_ptr is not None:
-        bias = tl.where(is_image, bias, tl.load(text_bias_ptr + expert, expert < TEXT, 0.0))
-    if image_bias_ptr is not None:
-        bias = tl.where(is_image, tl.load(image_bias_ptr + expert, expert < IMAGE, 0.0), bias)
+        bias = tl.where(is_image, 0.0, bias)
+        if image_bias_ptr is not None:
+            bias = tl.where(is_image, tl.load(image_bias_ptr + expert, expert < IMAGE, 0.0), bias)
+    experts = tl.where(is_image, IMAGE, TEXT)
     logits = tl.zeros((M, N), tl.float32)
     for split in tl.static_range(SPLITS):
         logits += tl.load(logits_ptr + (split * tokens + token).to(tl.int64) * N + expert, live, 0.0)
 
-    logits = tl.where(exists, logits, -float("inf"))
-    probability = tl.exp(logits - tl.max(logits, 1)[:, None])
-    probability /= tl.sum(probability, 1)[:, None]
+    logits = tl.where(expert < experts, logits, -float("inf"))
+    if SIGMOID:
+        probability = tl.sigmoid(logits)
+    else:
+        probability = tl.exp(logits - tl.max(logits, 1)[:, None])
+        probability /= tl.sum(probability, 1)[:, None]
     # NaN loses every comparison. As a finite score it still lets the token choose k different, real experts.
     score = tl.where(probability + bias > -1e38, probability + bias, -1e38)
-    score = tl.where(exists, score, -float("inf"))
+    score = tl.where(expert < experts, score, -float("inf"))
+    if GROUPS > 1:
+        kept = _in_best_groups(score, expert // (experts // GROUPS), SIGMOID, GROUPS, TOP_GROUPS)
+        score = tl.where(kept, score, -float("inf"))
     slot = tl.full((M, N), -1, tl.int32)
     for rank in tl.static_range(TOP_K):
         best = expert == tl.argmax(score, 1)[:, None]
@@ -198,12 +270,15 @@ def _select_kernel(
         probability /= tl.maximum(tl.sum(tl.where(chosen, probability, 0.0), 1), NORM_MIN)[:, None]
 
     first_visit = token * (TOP_K + SHARED)
-    tl.store(weights_ptr + first_visit + slot, probability, chosen)
-    _enlist(counts_ptr, visits_ptr, chosen & ~is_image, first_visit + slot, tokens, 0, N)
-    if IMAGE:
-        _enlist(counts_ptr, visits_ptr, chosen & is_image, first_visit + slot, tokens, TEXT + SHARED, N)
+    visit = first_visit + slot
+    tl.store(chosen_ptr + visit, expert + tl.where(is_image, TEXT + SHARED, 0), chosen)
+    tl.store(weights_ptr + visit, probability * SCALE, chosen)
     for shared in tl.static_range(SHARED):
+        tl.store(chosen_ptr + first_visit + TOP_K + shared, TEXT + shared, live)
         tl.store(weights_ptr + first_visit + TOP_K + shared, 1.0, live)
         tl.store(visits_ptr + (TEXT + shared) * tokens.to(tl.int64) + token, first_visit + TOP_K + shared, live)
         if tl.program_id(0) == 0:
             tl.store(counts_ptr + TEXT + shared, tokens)
+    _enlist(counts_ptr, visits_ptr, text_tally_ptr, chosen & ~is_image, real, visit, tokens, 0, N)
+    if IMAGE:
+        _enlist(counts_ptr, visits_ptr, image_tally_ptr, chosen & is_image, real, visit, tokens, TEXT + SHARED, N)

@@ -51,15 +51,13 @@ def table_key(operation: str, *shape: int) -> str:
 
 
 @cache
-def linear_tile(card: Card, itemsize: int, rows: int, outputs: int, inputs: int) -> Tile:
-    """For a dense product of few rows, where only the streaming of weights counts."""
-    if rows == 1:  # A program holds its n weight rows in registers, about 64 a thread at most.
-        n = min(max(16384 // power_of_two(inputs * itemsize // 2), 2), 8)
-        warps = min(max(power_of_two(n * inputs * itemsize) // 8192, 4), 16)
-        rule = Tile(1, n, min(256 * warps // n, power_of_two(inputs)), warps, stages=1)
-    else:
-        rule = _fit(Tile(max(rows, 16), n=32, k=256 if rows <= 16 else 128, warps=4, stages=4), card, itemsize, inputs)
-    return _measured(card, itemsize, table_key("linear", outputs, inputs), rows) or rule
+def vector_tile(card: Card, itemsize: int, outputs: int, inputs: int, at_least: int = 2) -> Tile:
+    """For one row. A program holds n whole weight rows in registers, which limits it to about 32 KiB."""
+    n = max(min(32768 // power_of_two(inputs * itemsize), 8), at_least)
+    warps = min(max(power_of_two(n * inputs * itemsize) // 8192, 4), 16)
+    rule = Tile(1, n, min(256 * warps // n, power_of_two(inputs)), warps, stages=1)
+    measured = _measured(card, itemsize, table_key("vector", outputs, inputs), 1)
+    return measured if measured and measured.n >= at_least else rule
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import nn
 
 from model_executor.kernels.experts import Bank
 from model_executor.kernels.routing import Gate
@@ -19,9 +20,11 @@ class Router(Float32Layer):
         super().__init__()
         self.weight = parameter(num_experts, hidden_size, dtype=torch.float32)
         self.bias = parameter(1, num_experts, dtype=torch.float32) if correction_bias else None
+        device = "cpu" if self.weight.is_meta else self.weight.device  # No checkpoint brings a buffer's values.
+        self.tally = nn.Buffer(torch.zeros(num_experts, dtype=torch.int64, device=device), persistent=False)
 
     def tensors(self) -> Gate:
-        return Gate(self.weight, self.bias)
+        return Gate(self.weight, self.bias, self.tally)
 
     def named_slots(self, weight: str, bias: str) -> Slots:
         slots: Slots = {weight: Slot(self.weight.data, tuple(self.weight.shape), either_way=True)}

@@ -23,6 +23,7 @@ TEXT, IMAGE, VIDEO = 0, 1, 2
 
 class _MoE(Layer):
     token_types: ClassVar[tuple[int, ...]]  # those that the layer has a bank for
+    activation = "silu"  # the only one that the experts' kernel has
 
     def banks(self) -> Sequence[_Bank]:
         raise NotImplementedError
@@ -33,16 +34,16 @@ class _MoE(Layer):
         `token_type_ids` [...] are bool or integer. The runner passes its batch instead, which it checked on admission.
         """
         if isinstance(token_type_ids, Batch):
-            return self._mix(x, token_type_ids.token_types)
+            return self._mix(x, token_type_ids.token_types, token_type_ids.slots)
         types = self._checked(x, token_type_ids)
         with torch.cuda.device_of(x):
             return self._mix(x.reshape(-1, x.shape[-1]).contiguous(), types).view(x.shape)
 
-    def _mix(self, x: Tensor, types: Tensor | None) -> Tensor:
+    def _mix(self, x: Tensor, types: Tensor | None, cache_slots: Tensor | None = None) -> Tensor:
         banks = self.banks()
         if types is None or len(banks) == 1:
             banks, types = banks[:1], None
-        routes = route(x, [bank.gate.tensors() for bank in banks], types, banks[0].rule)
+        routes = route(x, [bank.gate.tensors() for bank in banks], types, banks[0].rule, cache_slots)
         return fused_experts(x, routes, [bank.experts.tensors() for bank in banks])
 
     def _checked(self, x: Tensor, ids: Tensor | None) -> Tensor | None:
@@ -109,6 +110,11 @@ class _Bank(_MoE):
 
     def banks(self) -> Sequence[_Bank]:
         return (self,)
+
+    @property
+    def tally(self) -> Tensor:
+        """How many of the runner's tokens each routed expert has served."""
+        return self.gate.tally
 
 
 @register_layer("text_moe")

@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from model_executor.kernels import attention, backend, experts, linear, norm, rope, routing, sampling
+from model_executor.kernels import attention, backend, experts, linear, norm, rope, routing, sampling, vector
 from model_executor.types.batch import Sequences
 
 CARDS = {
@@ -65,7 +65,7 @@ def pretend(capability):
 
 
 def compiled_kernels():
-    for module in (attention, experts, linear, norm, rope, routing, sampling):
+    for module in (attention, experts, linear, norm, rope, routing, sampling, vector):
         for name, function in vars(module).items():
             if name.endswith("_kernel"):
                 yield from function.device_caches[0][0].values()

@@ -42,6 +42,12 @@ def test_paged_attention(on, spans, heads, kv_heads, head_dim):
     on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
 
 
+@pytest.mark.parametrize("window", [1, 7, 100])
+def test_sliding_window(on, window):
+    arguments = *problem(on, [(1, 5), (1, 260), (150, 150), (40, 230)], 2, 1, 16), window
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
 def test_long_sequences_in_a_cache_past_32_bit_offsets(on):

@@ -14,5 +14,5 @@ def test_kernels_compile_and_fit_the_card(capability, shared_memory):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(script.parents[2])
     kernels = json.loads(subprocess.check_output([sys.executable, script, str(capability)], env=environment))
-    assert len({kernel["name"] for kernel in kernels}) == 12
+    assert len({kernel["name"] for kernel in kernels}) == 15
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []

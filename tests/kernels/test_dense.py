@@ -31,10 +31,13 @@ def test_linear(on, rows, outputs, inputs, has_bias, gated):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize(("head_dim", "normed", "cached"), [(128, False, True), (24, True, True), (80, False, False)])
-def test_rotate(on, head_dim, normed, cached, interleaved):
-    angles = on.randn(3, head_dim // 2, dtype=torch.float32)
-    rotation = Rotation(angles.cos(), angles.sin(), interleaved)
+@pytest.mark.parametrize(
+    ("head_dim", "pairs", "normed", "cached"),
+    [(128, 64, False, True), (24, 12, True, True), (80, 40, False, False), (24, 5, True, True), (32, 0, False, True)],
+)
+def test_rotate(on, head_dim, pairs, normed, cached, interleaved):
+    angles = on.randn(3, pairs, dtype=torch.float32)
+    rotation = Rotation(angles.cos(), angles.sin(), interleaved) if pairs else None
     norms = HeadNorms(on.randn(head_dim), on.randn(head_dim), 1e-6) if normed else None
     inputs = on.randn(3, 6 + 2 * 3, head_dim), on.randn(8, 3, head_dim), on.randn(8, 3, head_dim)
     outputs = []

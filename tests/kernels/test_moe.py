@@ -29,7 +29,7 @@ def visitors(routes):
 
 def check(on, x, gates, banks, types, rule):
     routes, expected = route.triton(x, gates, types, rule), route.reference(x, gates, types, rule)
-    assert visitors(routes) == visitors(expected)
+    assert visitors(routes) == visitors(expected) and torch.equal(routes.chosen, expected.chosen)
     torch.testing.assert_close(routes.weights, expected.weights, rtol=2e-5, atol=1e-7)
     on.assert_close(fused_experts.triton(x, routes, banks), fused_experts.reference(x, expected, banks))
 
@@ -43,6 +43,24 @@ def test_ragged_sizes(on, tokens, hidden):
 def test_two_banks_of_different_sizes_with_shared_experts(on, image_share):
     types = on.ints(torch.rand(37) < image_share)
     check(on, on.randn(37, 64), *layer(on, 64, [(8, 48), (5, 80)], shared=2), types, Rule(2, 2, 1e-12))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize(
+    "rule", [Rule(3, 2, 1e-12), Rule(4, 1, 1e-20, True, 4, 2, 2.5), Rule(2, 0, None, False, 3, 1)], ids=str
+)
+def test_shared_experts_sigmoid_and_groups(on, tokens, rule):
+    check(on, on.randn(tokens, 40), *layer(on, 40, [(12, 24)], rule.shared), None, rule)
+
+
+def test_tallies_count_real_tokens_only(on):
+    gates, rule = layer(on, 32, [(8, 1), (5, 1)])[0], Rule(2, 1, None)
+    x, types, slots = on.randn(6, 32), on.ints([0, 1, 1, 0, 0, 1]), on.ints([16, 17, 900, 40, 0, 15])
+    expected = route.reference(x[:4], gates, types[:4], rule).counts.tolist()
+    for implementation in (route.triton, route.reference):
+        counting = [gate._replace(tally=on.ints([100] * len(gate.weight)).long()) for gate in gates]
+        implementation(x, counting, types, rule, slots)
+        assert [(gate.tally - 100).tolist() for gate in counting] == [expected[:8], expected[9:]]
 
 
 @pytest.mark.parametrize("tokens", [1, 129])
