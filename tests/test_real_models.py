@@ -4,8 +4,10 @@ import gc
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from numpy.lib import NumpyVersion
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -65,7 +67,8 @@ def test_json_schema(real):
 @pytest.mark.parametrize("layers", [(0, 12, 23), pytest.param(range(24), marks=pytest.mark.slow)], ids=["some", "all"])
 def test_granite_through_the_triton_moe(real, layers, monkeypatch):
     runner, prompt, _, expected = real
-    pytest.importorskip("triton")
+    if pytest.importorskip("triton").__version__.startswith("3.6.") and NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("this Triton's interpreter needs an older numpy")
     tile = experts.expert_tile
     # The interpreter's time goes by the number of tiles.
     monkeypatch.setattr(experts, "expert_tile", lambda *problem: replace(tile(*problem), n=1024, k=512))
