@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -165,7 +164,7 @@ class Engine:
         pooled = PooledRows(self.runner.model, pooling) if pooling else None
         if not requests:
             return pooled, None
-        if len(requests) < len(hidden):
+        if len(requests) < row:
             hidden = hidden.index_select(0, upload(last_rows, hidden.device))
         draw = self._sampler.sample(self.runner.model.logits(hidden), requests)
         self.runner.inputs.keep_drawn(draw.tokens)
@@ -239,9 +238,8 @@ def _last_rows_finite(chunks: list[Chunk[Request]], hidden: Tensor) -> dict[Requ
 
     One spreads to the earlier rows of its pass, whose pages a healthy prompt could otherwise take from the cache.
     """
-    ends = accumulate(chunk.end - chunk.start for chunk in chunks)
     return {
-        chunk.sequence: download(hidden[end - 1].isfinite().all())
-        for chunk, end in zip(chunks, ends, strict=True)
+        chunk.sequence: download(hidden[sum(c.end - c.start for c in chunks[: index + 1]) - 1].isfinite().all())
+        for index, chunk in enumerate(chunks)
         if chunk.end < len(chunk.sequence.token_ids)
     }

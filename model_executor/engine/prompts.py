@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -53,8 +54,10 @@ class PromptReader:
         return inputs
 
     def _with_ranges(self, prompt: Prompt) -> Prompt:
+        check_embeds(self._model, [prompt.embeds])
+        assert prompt.embeds is not None
         # A copy on the host: the request may outlive the caller's tensor, and must not use the device's memory.
-        embeds = checked_embeds(self._model, prompt.embeds).to("cpu", copy=True)
+        embeds = prompt.embeds.detach().to("cpu", copy=True)
         if not embeds.isfinite().all():
             raise RequestError("embeds holds NaN or infinite values.")
         if prompt.text is None and prompt.token_ids is None and prompt.embed_ranges is None:
@@ -117,15 +120,15 @@ def checked_token_ids(model: Model, given: object) -> list[int]:
     return ids.tolist()
 
 
-def checked_embeds(model: Model, embeds: object) -> Tensor:
+def check_embeds(model: Model, given: Iterable[object]) -> None:
     """Shape and dtype. Whether the values are finite is left to the caller, since asking waits for the device."""
-    weight = model.embed_tokens.weight
-    if not isinstance(embeds, Tensor) or embeds.dim() != 2 or not len(embeds) or embeds.shape[1] != weight.shape[1]:
-        found = list(embeds.shape) if isinstance(embeds, Tensor) else type(embeds).__name__
-        raise RequestError(f"embeds must be a tensor [rows, {weight.shape[1]}] with at least one row, not {found}.")
-    if embeds.dtype != weight.dtype:
-        raise RequestError(f"embeds has dtype {embeds.dtype}, but the model runs in {weight.dtype}. Convert it.")
-    return embeds.detach()
+    width, dtype = model.config.hidden_size, model.embed_tokens.weight.dtype
+    for embeds in given:
+        if not isinstance(embeds, Tensor) or len(shape := embeds.shape) != 2 or not shape[0] or shape[1] != width:
+            found = list(embeds.shape) if isinstance(embeds, Tensor) else type(embeds).__name__
+            raise RequestError(f"embeds must be a tensor [rows, {width}] with at least one row, not {found}.")
+        if embeds.dtype != dtype:
+            raise RequestError(f"embeds has dtype {embeds.dtype}, but the model runs in {dtype}. Convert it.")
 
 
 def _integers(given: Any, name: str, kinds: str) -> NDArray[Any]:

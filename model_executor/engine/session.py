@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from model_executor.engine.core import Engine
-from model_executor.engine.prompts import checked_embeds, checked_token_ids
+from model_executor.engine.prompts import check_embeds, checked_token_ids
 from model_executor.runner.model_runner import ModelRunner
-from model_executor.runner.transfer import Fence, download
+from model_executor.runner.transfer import Fence
 from model_executor.types.batch import PAGE_SIZE, pages_for
 from model_executor.types.errors import CacheFullError, RequestError
 from model_executor.types.request import CachedSequence, Chunk
@@ -88,111 +88,119 @@ def step_sessions(
 ) -> list[Tensor]:
     """Step all the sessions, or none of them."""
     with engine.exclusive():
-        rows = _checked_rows(engine, sessions, embeds, token_ids)
-        sequences = [session._sequence for session in sessions]
-        ends = [sequence.computed + len(new) for sequence, new in zip(sequences, rows, strict=True)]
-        _find_pages(engine, sequences, ends)
+        sequences = _checked_sequences(engine, sessions, embeds, token_ids)
+        runner, rows = engine.runner, None
+        if embeds is None:
+            new_ids = [checked_token_ids(runner.model, ids) for ids in token_ids]  # type: ignore[union-attr]
+        else:
+            check_embeds(runner.model, embeds)
+            rows = [each if each.device == runner.device else each.to(runner.device) for each in embeds]
+            new_ids = [[0] * each.shape[0] for each in rows]
+        chunks = [
+            Chunk(each, each.computed, each.computed + len(ids)) for each, ids in zip(sequences, new_ids, strict=True)
+        ]
+        _find_pages(engine, chunks)
         try:
-            for sequence, new in zip(sequences, rows, strict=True):
-                sequence.token_ids += [0] * len(new) if isinstance(new, Tensor) else new
-            hidden = _forward(engine.runner, dict(zip(sequences, rows, strict=True)))
+            for sequence, ids in zip(sequences, new_ids, strict=True):
+                sequence.token_ids += ids
+            given = Fence(runner.device)
+            hidden = _forward(runner, chunks, rows) if chunks else []
+            if rows:
+                _require_finite(rows, given, runner.side_stream)
         except BaseException:
             for session in sessions:
                 session._cut(len(session))
             raise
-        for sequence, end in zip(sequences, ends, strict=True):
-            sequence.computed = end
+        for chunk in chunks:
+            chunk.sequence.computed = chunk.end
         return hidden
 
 
-def _checked_rows(
+def _checked_sequences(
     engine: Engine, sessions: Sequence[Session], embeds: Sequence[Any] | None, token_ids: Sequence[Any] | None
-) -> Sequence[Tensor | list[int]]:
+) -> list[CachedSequence]:
     given = embeds if token_ids is None else token_ids
     if given is None or (embeds is not None and token_ids is not None):
         raise RequestError("A step takes either embeds or token_ids.")
     if not isinstance(sessions, list | tuple) or not all(getattr(s, "_engine", None) is engine for s in sessions):
         raise RequestError("step takes a list of this runner's sessions.")
-    if len({session._open() for session in sessions}) < len(sessions):
+    sequences = [session._open() for session in sessions]
+    if len(set(sequences)) < len(sequences):
         raise RequestError("A session appears twice in one step.")
     if not hasattr(given, "__len__") or len(given) != len(sessions):
         raise RequestError(f"There are {len(sessions)} sessions, so the step needs a list of as many inputs.")
-    model, device = engine.runner.model, engine.runner.device
-    if embeds is None:
-        return [checked_token_ids(model, ids) for ids in given]
-    return [checked_embeds(model, each).to(device) for each in given]
+    return sequences
 
 
-def _find_pages(engine: Engine, sequences: list[CachedSequence], ends: list[int]) -> None:
-    """Give each sequence pages of its own to write to, up to its new end."""
+def _find_pages(engine: Engine, chunks: list[Chunk[CachedSequence]]) -> None:
+    """Give each sequence pages of its own to write its chunk to."""
     pool, runner = engine.scheduler.pool, engine.runner
-    if max(ends, default=0) > runner.max_length:
+    if (longest := max([chunk.end for chunk in chunks], default=0)) > runner.max_length:
         raise RequestError(
-            f"The step would take a session to {max(ends)} positions, but max_model_len is {runner.max_length}. "
+            f"The step would take a session to {longest} positions, but max_model_len is {runner.max_length}. "
             "Nothing was appended. Rewind it, or raise that setting."
         )
-    unfinished = [sequence for sequence in sequences if sequence.computed % PAGE_SIZE]
-    writers = Counter(sequence.pages[-1] for sequence in unfinished)
+    sharing = [c.sequence for c in chunks if c.start % PAGE_SIZE and pool.holders(c.sequence.pages[-1]) > 1]
+    growing = [chunk for chunk in chunks if chunk.end > len(chunk.sequence.pages) * PAGE_SIZE]
+    if not sharing and not growing:
+        return
+    # Of the sessions that write to one page, the last may keep it, unless somebody else holds it too.
+    writers = Counter(sequence.pages[-1] for sequence in sharing)
     needed = sum(min(count, pool.holders(page) - 1) for page, count in writers.items())
-    needed += sum(pages_for(end) - len(sequence.pages) for sequence, end in zip(sequences, ends, strict=True))
+    needed += sum(pages_for(chunk.end) - len(chunk.sequence.pages) for chunk in growing)
     if needed > pool.free:
         raise CacheFullError(
             f"The step needs {needed} more pages of the KV cache, but {pool.free} of {pool.total} are free. "
             "Nothing was appended. Close a session, or raise kv_cache_tokens."
         )
-    for sequence in unfinished:
+    for sequence in sharing:
         if pool.holders(shared := sequence.pages[-1]) > 1:
             [sequence.pages[-1]] = pool.allocate(1)
             runner.copy_page(shared, sequence.pages[-1])
             pool.release([shared])
-    for sequence, end in zip(sequences, ends, strict=True):
-        if missing := pages_for(end) - len(sequence.pages):
-            sequence.pages.extend(pool.allocate(missing))
+    for chunk in growing:
+        chunk.sequence.pages.extend(pool.allocate(pages_for(chunk.end) - len(chunk.sequence.pages)))
 
 
-def _forward(runner: ModelRunner, inputs: dict[CachedSequence, Any]) -> list[Tensor]:
-    parts: dict[CachedSequence, list[Tensor]] = {sequence: [] for sequence in inputs}
-    for chunks in _passes(runner, list(inputs)):
-        chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        if isinstance(inputs[chunks[0].sequence], Tensor):
-            hidden = _forward_rows(runner, chunks, _joined([_share(inputs[chunk.sequence], chunk) for chunk in chunks]))
-        else:
-            hidden = runner.forward(chunks).clone()
-        for chunk, rows in zip(chunks, hidden.split([chunk.end - chunk.start for chunk in chunks]), strict=True):
-            parts[chunk.sequence].append(rows)
-    return [_joined(rows) for rows in parts.values()]
+def _forward(runner: ModelRunner, chunks: list[Chunk[CachedSequence]], rows: list[Tensor] | None) -> list[Tensor]:
+    if len(chunks) <= runner.max_sequences and sum([chunk.end - chunk.start for chunk in chunks]) == len(chunks):
+        # The usual step, of one row each, needs no regrouping.
+        return list(runner.forward(chunks, rows).clone().split(1))
+    inputs = dict(zip((chunk.sequence for chunk in chunks), rows or (), strict=False))
+    outputs: dict[CachedSequence, list[Tensor]] = {chunk.sequence: [] for chunk in chunks}
+    for parts in _passes(runner, chunks):
+        parts.sort(key=lambda part: part.end - part.start > 1)
+        hidden = runner.forward(parts, [_share(inputs[part.sequence], part) for part in parts] if rows else None)
+        for part, output in zip(parts, hidden.split([part.end - part.start for part in parts]), strict=True):
+            outputs[part.sequence].append(output.clone())
+    return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in outputs.values()]
 
 
-def _forward_rows(runner: ModelRunner, chunks: list[Chunk[CachedSequence]], rows: Tensor) -> Tensor:
-    """The rows' check is read only once the pass is queued behind it, so that the device is never left idle."""
-    total, checked = download(rows.sum(dtype=torch.float64)), Fence(runner.device)
-    hidden = runner.forward(chunks, rows).clone()
-    checked.wait()
-    if not math.isfinite(total.item()):
-        raise RequestError("embeds holds NaN or infinite values. Nothing was appended.")
-    return hidden
+def _share(rows: Tensor, part: Chunk[CachedSequence]) -> Tensor:
+    return rows[part.start - part.sequence.computed : part.end - part.sequence.computed]
 
 
-def _share(rows: Tensor, chunk: Chunk[CachedSequence]) -> Tensor:
-    first, count = chunk.start - chunk.sequence.computed, chunk.end - chunk.start
-    return rows if count == rows.shape[0] else rows[first : first + count]
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-
-def _passes(runner: ModelRunner, sequences: list[CachedSequence]) -> Iterator[list[Chunk[CachedSequence]]]:
-    """The new positions, in as few passes as the runner's limits allow."""
-    chunks, budget = list[Chunk[CachedSequence]](), runner.max_tokens
-    for sequence in sequences:
-        start = sequence.computed
-        while start < len(sequence.token_ids):
-            end = min(len(sequence.token_ids), start + budget)
-            chunks.append(Chunk(sequence, start, end))
+def _passes(runner: ModelRunner, chunks: list[Chunk[CachedSequence]]) -> Iterator[list[Chunk[CachedSequence]]]:
+    """The chunks, cut into as few passes as the runner's limits allow."""
+    parts, budget = list[Chunk[CachedSequence]](), runner.max_tokens
+    for chunk in chunks:
+        start = chunk.start
+        while start < chunk.end:
+            end = min(chunk.end, start + budget)
+            parts.append(Chunk(chunk.sequence, start, end))
             start, budget = end, budget - (end - start)
-            if not budget or len(chunks) == runner.max_sequences:
-                yield chunks
-                chunks, budget = [], runner.max_tokens
-    if chunks:
-        yield chunks
+            if not budget or len(parts) == runner.max_sequences:
+                yield parts
+                parts, budget = [], runner.max_tokens
+    if parts:
+        yield parts
+
+
+def _require_finite(rows: list[Tensor], given: Fence, stream: torch.cuda.Stream | None) -> None:
+    """Runs beside the forward pass, on its own stream, so that neither waits for the other."""
+    given.hold(stream)
+    with torch.cuda.stream(stream):
+        joined = [torch.cat(rows)] if all(each.shape[0] == 1 for each in rows) else rows
+        largest = torch.stack([torch.linalg.vector_norm(each, torch.inf) for each in joined]).tolist()
+    if not all(map(math.isfinite, largest)):
+        raise RequestError("embeds holds NaN or infinite values. Nothing was appended.")

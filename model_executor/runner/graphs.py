@@ -28,7 +28,7 @@ class DecodeGraphs:
 
     def run(self, batch: Batch) -> Tensor:
         """Hidden states for the leading rows of `embeds`. The batch's tensors lie where they did at capture."""
-        rows = len(batch.slots)
+        rows = batch.slots.shape[0]
         if rows not in self.captured:
             self._model(self.embeds[:rows], batch)  # Kernels cannot be loaded during a capture.
             graph = torch.cuda.CUDAGraph()

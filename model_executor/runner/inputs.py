@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -24,77 +25,81 @@ class InputBuffer:
     """
 
     def __init__(self, max_tokens: int, max_sequences: int, max_length: int, axes: int, device: torch.device) -> None:
-        self._axes, self._front = axes, -(-max_sequences // _ALIGN) * _ALIGN
+        self._axes, self._front, self._device = axes, _aligned(max_sequences), device
         size = self._front + (4 + axes) * max_tokens + (3 + pages_for(max_length)) * max_sequences + 10 * _ALIGN
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self._last_sizes: tuple[int, ...] = ()
+        self._last_views: list[Tensor] = []
 
     def keep_drawn(self, tokens: Tensor) -> None:
         # A failed draw is negative. Its request is fed one more row before the host notices.
         torch.clamp(tokens, min=0, out=self._buffer[: len(tokens)])
 
-    def pack(
-        self, chunks: Sequence[Chunk[CachedSequence]], kv_cache: list[tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Batch]:
-        """The rows' token ids, and their batch. The chunks of one row must come first."""
-        ids, lookups, slots, lengths, page_starts, pages = (array("i") for _ in range(6))
-        starts, decodes = array("i", [0]), 0
-        positions, special = array("i"), []
-        for chunk in chunks:
-            sequence, start, end, row = chunk.sequence, chunk.start, chunk.end, len(ids)
-            if end - start == 1:
-                decodes += 1
-                drawn = sequence.pending_row
-                ids.append(sequence.token_ids[start] if drawn is None else 0)
-                lookups.append(self._front + row if drawn is None else drawn)
-                slots.append(sequence.pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE)
-                positions.append(start + sequence.position_shift)
-            else:
-                index = np.arange(start, end, dtype=np.int32)
-                ids.fromlist(sequence.token_ids[start:end])
-                lookups.frombytes((index + (self._front + row - start)).tobytes())
-                slots.frombytes(
-                    (np.array(sequence.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE).tobytes()
-                )
-                positions.frombytes((index + sequence.position_shift).tobytes())
-            if sequence.positions is not None or sequence.token_types is not None:
-                special.append((row, chunk))
-            starts.append(len(ids))
-            lengths.append(end)
-            page_starts.append(len(pages))
-            pages += sequence.pages
+    def token_ids(self, rows: int) -> Tensor:
+        """Of the step that was packed last."""
+        return self._buffer.index_select(0, self._buffer[self._front + _aligned(rows) :][:rows])
 
+    def pack(self, chunks: Sequence[Chunk[CachedSequence]], kv_cache: list[tuple[Tensor, Tensor]]) -> Batch:
+        """The chunks of one row must come first."""
+        # On small models the host sets the pace, so the one-row chunks go through comprehensions.
+        ones = [(chunk.sequence, chunk.start) for chunk in chunks if chunk.end - chunk.start == 1]
+        ids = array("i", [each.token_ids[at] if each.pending_row is None else 0 for each, at in ones])
+        drawn = [each.pending_row for each, _ in ones]
+        lookups = array("i", [own if row is None else row for own, row in enumerate(drawn, self._front)])
+        slots = array("i", [each.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for each, at in ones])
+        positions = array("i", [at + each.position_shift for each, at in ones])
+        starts = array("i", range(len(ones) + 1))
+        for chunk in chunks[len(ones) :]:
+            sequence, index = chunk.sequence, np.arange(chunk.start, chunk.end, dtype=np.int32)
+            lookups.frombytes((index + (self._front + len(ids) - chunk.start)).tobytes())
+            ids.fromlist(sequence.token_ids[chunk.start : chunk.end])
+            slots.frombytes((np.array(sequence.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE).tobytes())
+            positions.frombytes((index + sequence.position_shift).tobytes())
+            starts.append(len(ids))
         positions *= self._axes
-        types = _apply_layouts(special, positions, len(ids))
-        sent = self._send(ids, lookups, positions, types, slots, starts, lengths, page_starts, pages)
-        return self._buffer.index_select(0, sent[1]), Batch(
-            positions=sent[2].view(self._axes, -1),
-            token_types=sent[3] if np.any(types) else None,
-            slots=sent[4],
-            sequences=Sequences(sent[5], sent[6], sent[7], sent[8], decodes, lengths),
+        types = array("i", bytes(4 * len(ids)))
+        typed = _apply_layouts(chunks, starts, positions, types)
+        lengths, pages = array("i", [chunk.end for chunk in chunks]), [chunk.sequence.pages for chunk in chunks]
+        page_starts = array("i", accumulate(map(len, pages[:-1]), initial=0))
+
+        parts = (ids, lookups, positions, types, slots, starts, lengths, page_starts)
+        padded = [piece for part in parts for piece in (part, bytes(4 * (-len(part) % _ALIGN)))]
+        host = array("i", b"".join([*padded, *pages]))
+        self._buffer[self._front : self._front + len(host)].copy_(staged(host, self._device), non_blocking=True)
+        on_device = self._views(tuple(map(len, parts)))
+        return Batch(
+            positions=on_device[2],
+            token_types=on_device[3] if typed else None,
+            slots=on_device[4],
+            sequences=Sequences(on_device[5], on_device[6], on_device[7], on_device[8], len(ones), lengths),
             kv_cache=kv_cache,
         )
 
-    def _send(self, *parts: array[int]) -> list[Tensor]:
-        host, sizes = array("i"), []
-        for part in parts:
-            padding = -len(part) % _ALIGN
-            host += part
-            host.fromlist([0] * padding)
-            sizes += [len(part), padding]
-        target = self._buffer[self._front : self._front + len(host)]
-        target.copy_(staged(host, target.device), non_blocking=True)
-        return list(target.split_with_sizes(sizes)[::2])
+    def _views(self, sizes: tuple[int, ...]) -> list[Tensor]:
+        """The place of each part, and then of the pages. Steps of one size tend to follow each other."""
+        if sizes != self._last_sizes:
+            firsts = list(accumulate(map(_aligned, sizes), initial=self._front))
+            views = [self._buffer[first : first + size] for first, size in zip(firsts, sizes, strict=False)]
+            views[2] = views[2].view(self._axes, -1)
+            self._last_views, self._last_sizes = [*views, self._buffer[firsts[-1] :]], sizes
+        return self._last_views
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGN
 
 
 def _apply_layouts(
-    rows_and_chunks: list[tuple[int, Chunk[CachedSequence]]], positions: array[int], rows: int
-) -> array[int]:
-    """Write the prompts' own 3-D positions over `positions`, and return the rows' token types."""
-    types = array("i", bytes(4 * rows))
-    for row, chunk in rows_and_chunks:
+    chunks: Sequence[Chunk[CachedSequence]], starts: array[int], positions: array[int], types: array[int]
+) -> bool:
+    """Write the prompts' own 3-D positions and token types over the plain ones. True if any type is not 0."""
+    written = False
+    for row, chunk in zip(starts, chunks, strict=False):
         sequence = chunk.sequence
+        if sequence.positions is None and sequence.token_types is None:
+            continue
         for given, target in ((sequence.positions, positions), (sequence.token_types, types)):
             if given is not None and chunk.start < given.shape[-1]:
-                part = given[..., chunk.start : chunk.end]
-                np.asarray(target).reshape(-1, rows)[:, row : row + part.shape[-1]] = part
-    return types
+                part, written = given[..., chunk.start : chunk.end], True
+                np.asarray(target).reshape(-1, len(types))[:, row : row + part.shape[-1]] = part
+    return written and any(types)

@@ -28,6 +28,7 @@ class ModelRunner:
         axes = model.config.position_axes
         self.inputs = InputBuffer(self.max_tokens, self.max_sequences, max_length, axes, self.device)
         self.graphs: DecodeGraphs | None = None
+        self.side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._padding = Chunk(CachedSequence(token_ids=[0], pages=array("i", [0])), 0, 1)
         self._allocate(pages=0)
 
@@ -63,27 +64,32 @@ class ModelRunner:
                 span.rows = self.model.encode_media(**span.media)
 
     def forward(
-        self, chunks: Sequence[Chunk[CachedSequence]], rows: Tensor | None = None, *, graphed: bool = True
+        self, chunks: Sequence[Chunk[CachedSequence]], rows: list[Tensor] | None = None, *, graphed: bool = True
     ) -> Tensor:
         """Hidden states [rows, hidden] of the chunks, one-row chunks first. The next call may overwrite them.
 
-        `rows` are the input embeddings of all the chunks, in place of their tokens'.
+        `rows` are the input embeddings of each chunk, in place of their tokens'.
         """
         graphs = self.graphs if graphed and chunks[-1].end - chunks[-1].start == 1 else None
         padding = [self._padding] * (graphs.padded(len(chunks)) - len(chunks)) if graphs else []
-        token_ids, batch = self.inputs.pack([*chunks, *padding], self._layer_caches)
+        batch = self.inputs.pack([*chunks, *padding], self._layer_caches)
+        count = len(chunks) if graphs else batch.slots.shape[0]
         if batch.token_types is not None:  # The graphs leave the image experts out.
             graphs = None
-        out = graphs.embeds[: len(token_ids)] if graphs else None
-        embeds = torch.index_select(self.model.embed_tokens.weight, 0, token_ids, out=out)
-        if rows is not None:
-            embeds[: len(rows)] = rows
-        row = 0
+        # What the last step left in the graphs' input will do for the padding.
+        out = graphs.embeds[:count] if graphs else None
+        embeds = self._embed(chunks, batch.slots.shape[0], out) if rows is None else torch.cat(rows, out=out)
+        return (graphs.run(batch) if graphs else self.model(embeds, batch))[:count]
+
+    def _embed(self, chunks: Sequence[Chunk[CachedSequence]], rows: int, out: Tensor | None) -> Tensor:
+        token_ids = self.inputs.token_ids(rows)
+        token_ids = token_ids if out is None else token_ids[: out.shape[0]]
+        embeds, row = torch.index_select(self.model.embed_tokens.weight, 0, token_ids, out=out), 0
         for chunk in chunks:
             if chunk.sequence.spans:
                 _insert_spans(embeds, row, chunk)
             row += chunk.end - chunk.start
-        return (graphs.run(batch) if graphs else self.model(embeds, batch))[:row]
+        return embeds
 
 
 def _spans_in(chunk: Chunk[CachedSequence]) -> Iterator[Span]:

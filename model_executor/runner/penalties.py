@@ -11,12 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from model_executor.runner.transfer import upload
-from model_executor.types.params import Sampling
 from model_executor.types.request import Request
-
-
-def is_penalised(sampling: Sampling) -> bool:
-    return bool(sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty)
 
 
 def add_biases(scores: Tensor, requests: Sequence[Request]) -> None:
@@ -65,7 +60,7 @@ class Penalties:
     def apply(self, scores: Tensor, requests: Sequence[Request]) -> None:
         places, factors, costs = [], [], []
         for row, request in enumerate(requests):
-            if (sampling := request.sampling) and is_penalised(sampling):
+            if (sampling := request.sampling) and sampling.penalises:
                 if request not in self._histories:
                     self._histories[request] = _History(request)
                 history = self._histories[request]

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from model_executor.kernels.sampling import draw
 from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
-from model_executor.runner.penalties import Penalties, add_biases, is_penalised
+from model_executor.runner.penalties import Penalties, add_biases
 from model_executor.runner.transfer import download, upload
 from model_executor.types.params import Sampling
 from model_executor.types.request import Request
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: steps by it spread evenly
+_KEY_MASK = 2**64 - 1
 
 
 @dataclass
@@ -39,13 +40,14 @@ class Sampler:
     def sample(self, logits: Tensor, requests: Sequence[Request]) -> Draw:
         """Biases, penalties, processors, temperature, top-k, top-p and min-p, in this order."""
         device, errors = logits.device, dict[Request, str]()
-        keys, temperatures, edited, reported = array("Q"), array("f"), [], []
+        keys, temperatures, edited, reported = [], [], [], []
         for row, request in enumerate(requests):
-            sampling, generated = _sampling(request), request.generated
-            keys.append((request.key + generated * _GOLDEN) % 2**64)
-            temperatures.append(min(sampling.temperature, 1e20))
+            sampling, generated = request.sampling, len(request.token_ids) - request.prompt_length
+            assert sampling is not None
+            keys.append((request.key + generated * _GOLDEN) & _KEY_MASK)
+            temperatures.append(sampling.temperature)
             biased = sampling.logit_bias or generated < sampling.min_new_tokens
-            if biased or request.processors or is_penalised(sampling) or _is_truncated(sampling):
+            if biased or request.processors or sampling.penalises or sampling.truncates:
                 edited.append(row)
             if sampling.logprobs is not None:
                 reported.append(row)
@@ -53,8 +55,8 @@ class Sampler:
         scores = logits.to(torch.float32, copy=True) if edited else logits
         for rows, group in _groups(edited, requests, device):
             scores[rows] = self._edit(scores[rows], group, errors)
-        keys_on_device = upload(np.asarray(keys).view(np.int32).reshape(-1, 2), device)
-        tokens = draw(scores, upload(temperatures, device), keys_on_device)
+        keys_on_device = upload(np.array(keys, np.uint64).view(np.int32).reshape(-1, 2), device)
+        tokens = draw(scores, upload(np.minimum(temperatures, 1e20).astype(np.float32), device), keys_on_device)
         logprobs = [
             (group, LogprobRows(logits[rows], tokens[rows], [_sampling(request).logprobs or 0 for request in group]))
             for rows, group in _groups(reported, requests, device)
@@ -74,7 +76,7 @@ class Sampler:
             except Exception as error:  # The user's code ends the user's request, and no other.
                 errors[request] = f"The logits processor raised {type(error).__name__}: {error}"
         options = [_sampling(request) for request in requests]
-        return _truncate(scores, options) if any(map(_is_truncated, options)) else scores
+        return _truncate(scores, options) if any(sampling.truncates for sampling in options) else scores
 
 
 def _sampling(request: Request) -> Sampling:
@@ -85,10 +87,6 @@ def _sampling(request: Request) -> Sampling:
 def _groups(rows: list[int], requests: Sequence[Request], device: torch.device) -> list[tuple[Tensor, list[Request]]]:
     groups = (rows[first : first + ROWS_AT_ONCE] for first in range(0, len(rows), ROWS_AT_ONCE))
     return [(upload(array("q", group), device), [requests[row] for row in group]) for group in groups]
-
-
-def _is_truncated(sampling: Sampling) -> bool:
-    return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
 
 
 def _truncate(scores: Tensor, options: list[Sampling]) -> Tensor:

@@ -33,3 +33,8 @@ class Fence:
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+    def hold(self, stream: torch.cuda.Stream | None) -> None:
+        """Make another stream wait, in place of the host."""
+        if self._event is not None and stream is not None:
+            stream.wait_event(self._event)

@@ -32,23 +32,28 @@ class Scheduler:
         chunks: list[Chunk[Request]] = []
         budget, preemptions = self._settings.max_num_batched_tokens, self.preemptions
         for request in list(self.running):
-            known = request.known
+            known, start = request.known, request.computed
             # A request's last token is drawn but never fed.
-            wants_more = request.computed < known and (request.pending_row is None or known < request.max_length)
-            if budget and wants_more and request in self.running and self._grow(request, known):
-                budget -= self._advance(request, known, budget, chunks)
+            if not budget or start == known or (request.pending_row is not None and known == request.max_length):
+                continue
+            if known > len(request.pages) * PAGE_SIZE and not self._grow(request):
+                break  # It gave way, and so did all that came after it.
+            request.computed = end = known if known - start <= budget else start + budget
+            chunks.append(Chunk(request, start, end))
+            budget -= end - start
         while self.waiting and budget and len(self.running) < self._settings.max_num_seqs:
             request = next(iter(self.waiting))
             fits = self._chunked or request.known <= budget
             if self.preemptions > preemptions or not fits or not self._admit(request):
                 break
-            budget -= self._advance(request, request.known, budget, chunks)
+            chunks.append(Chunk(request, request.computed, min(request.known, request.computed + budget)))
+            budget, request.computed = budget - (chunks[-1].end - request.computed), chunks[-1].end
         return chunks
 
     def publish(self, chunk: Chunk[Request]) -> None:
         """Offer the pages that a finished pass has filled to the prefix cache."""
         request = chunk.sequence
-        if self._settings.prefix_caching:
+        if chunk.end // PAGE_SIZE > request.published and self._settings.prefix_caching:
             while request.published < min(chunk.end, request.computed) // PAGE_SIZE:
                 self.pool.publish(request.pages[request.published], self._page_key(request, request.published))
                 request.published += 1
@@ -74,21 +79,13 @@ class Scheduler:
         self.waiting.move_to_end(request, last=False)
         self.preemptions += 1
 
-    def _advance(self, request: Request, known: int, budget: int, chunks: list[Chunk[Request]]) -> int:
-        start = request.computed
-        request.computed = min(known, start + budget)
-        chunks.append(Chunk(request, start, request.computed))
-        return request.computed - start
-
-    def _grow(self, request: Request, known: int) -> bool:
+    def _grow(self, request: Request) -> bool:
         """Find the page that a new token needs, at the cost of newer requests. False if this one had to give way."""
-        if known > len(request.pages) * PAGE_SIZE:
-            while not self.pool.free:
-                self.preempt_newest()
-                if request not in self.running:
-                    return False
+        while request in self.running and not self.pool.free:
+            self.preempt_newest()
+        if request in self.running:
             request.pages.extend(self.pool.allocate(1))
-        return True
+        return request in self.running
 
     def _admit(self, request: Request) -> bool:
         """Start a request only with pages for all its known tokens, so that a prompt never stalls half-way."""

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from model_executor.types.errors import CheckpointError, RequestError
@@ -156,6 +157,14 @@ class Sampling:
     return_hidden_states: bool = False
     json_schema: dict[str, Any] | None = None
     logits_processor: LogitsProcessor | None = None
+
+    @cached_property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @cached_property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
 def _check_lengths(least: int | None, most: int | None) -> None:
