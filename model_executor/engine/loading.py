@@ -113,6 +113,10 @@ def _model_class(config: Mapping[str, Any]) -> type[Model]:
     decoders = [re.sub(r"(Model|ForSequenceClassification)$", "ForCausalLM", str(name)) for name in names]
     for name in (*map(str, names), *decoders):
         if name in MODELS:
+            if not issubclass(MODELS[name], Model):
+                raise ConfigError(
+                    f"{MODELS[name].__name__}, registered as {name!r}, must derive from CausalLM or Model."
+                )
             return MODELS[name]
     raise CheckpointError(
         f"The architecture {names[0]!r} is unknown. {suggest(names[0], MODELS)} A plugin can register a new one."
