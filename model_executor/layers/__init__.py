@@ -1,16 +1,21 @@
 """The parts that models are made of."""
 
-from model_executor.layers.base import Layer
+from model_executor.kernels.rope import Rotation
+from model_executor.layers.base import Layer, parameter
 from model_executor.layers.decoder import Attention, DecoderLayer
-from model_executor.layers.dense import GatedMLP, Linear, RMSNorm
+from model_executor.layers.dense import MLP, GatedMLP, LayerNorm, Linear, RMSNorm
 from model_executor.layers.encoder import EncoderLayer
 from model_executor.layers.moe import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.layers.pooling import ClsPooler, Dense, LastPooler, MeanPooler, Pooler
+from model_executor.layers.positions import LearnedPositions
 from model_executor.layers.rope import RotaryEmbedding
 from model_executor.layers.weight_map import WeightMap
+from model_executor.types.batch import Batch
 
 __all__ = [
+    "MLP",
     "Attention",
+    "Batch",
     "ClsPooler",
     "DecoderLayer",
     "Dense",
@@ -19,12 +24,16 @@ __all__ = [
     "ImageMoE",
     "LastPooler",
     "Layer",
+    "LayerNorm",
+    "LearnedPositions",
     "Linear",
     "MeanPooler",
     "MultimodalMoE",
     "Pooler",
     "RMSNorm",
     "RotaryEmbedding",
+    "Rotation",
     "TextMoE",
     "WeightMap",
+    "parameter",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from model_executor.kernels.attention import paged_attention
@@ -15,13 +17,23 @@ from model_executor.types.model_config import ModelConfig
 
 @register_layer("attention")
 class Attention(Layer):
-    """Causal grouped-query attention with RoPE. `index` is the layer's place in the KV cache."""
+    """Causal grouped-query attention. `index` is the layer's place in the KV cache.
+
+    Given a `window`, a query sees that many positions, the last of them its own.
+    """
 
     def __init__(
-        self, config: ModelConfig, index: int, *, qkv_bias: bool = False, o_bias: bool = False, qk_norm: bool = False
+        self,
+        config: ModelConfig,
+        index: int,
+        *,
+        qkv_bias: bool = False,
+        o_bias: bool = False,
+        qk_norm: bool = False,
+        window: int | None = None,
     ) -> None:
         super().__init__()
-        self.index, self.heads, self.head_dim = index, config.num_heads, config.head_dim
+        self.index, self.heads, self.head_dim, self.window = index, config.num_heads, config.head_dim, window
         self.scale = config.attention_scale or config.head_dim**-0.5
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         self.qkv_proj = Linear(config.hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
@@ -29,7 +41,7 @@ class Attention(Layer):
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if qk_norm else None
 
-    def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         keys, values = batch.kv_cache[self.index]
         qkv = self.qkv_proj(x).view(len(x), -1, self.head_dim)
         norms = None
@@ -40,20 +52,28 @@ class Attention(Layer):
             q.copy_(self.q_norm(q))
             k.copy_(self.k_norm(k))
         rotate(qkv, self.heads, rotation, norms, CacheWrite(keys, values, batch.slots))
-        out = paged_attention(qkv[:, : self.heads], keys, values, batch.sequences, self.scale)
+        out = paged_attention(qkv[:, : self.heads], keys, values, batch.sequences, self.scale, self.window)
         return self.o_proj(out.flatten(1))
 
 
 @register_layer("decoder_layer")
 class DecoderLayer(Layer):
-    def __init__(self, config: ModelConfig, attention: nn.Module, mlp: nn.Module) -> None:
+    """`norm` makes each of the two norms from (size, eps, residual_scale)."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        attention: nn.Module,
+        mlp: nn.Module,
+        norm: Callable[[int, float, float], nn.Module] = RMSNorm,
+    ) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
+        self.input_layernorm = norm(config.hidden_size, config.norm_eps, config.residual_scale)
         self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
+        self.post_attention_layernorm = norm(config.hidden_size, config.norm_eps, config.residual_scale)
         self.mlp = mlp
 
-    def forward(self, x: Tensor, residual: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         """Each norm adds the output before it to `residual`: x is the last layer's, and we return our own unadded."""
         x = self.self_attn(self.input_layernorm(x, residual), rotation, batch)
         return self.mlp(self.post_attention_layernorm(x, residual), batch)

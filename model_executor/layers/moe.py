@@ -46,6 +46,12 @@ class _MoE(Layer):
         routes = route(x, [bank.gate.tensors() for bank in banks], types, banks[0].rule, cache_slots)
         return fused_experts(x, routes, [bank.experts.tensors() for bank in banks])
 
+    def choices(self, x: Tensor, types: Tensor | None = None) -> Tensor:
+        """Each row's routed experts, in rising order: [tokens, top_k]. Image experts follow text's."""
+        banks = self.banks()[: 1 if types is None else 2]
+        rule, gates = banks[0].rule._replace(shared=0), [bank.gate.tensors() for bank in banks]
+        return route(x.contiguous(), gates, types if len(banks) > 1 else None, rule).chosen.sort().values
+
     def _checked(self, x: Tensor, ids: Tensor | None) -> Tensor | None:
         name, weight = type(self).__name__, self.banks()[0].experts.down
         if x.shape[-1:] != weight.shape[1:2] or x.dtype != weight.dtype or x.device != weight.device:
@@ -104,6 +110,13 @@ class _Bank(_MoE):
                 f"An MoE layer cannot choose {rule.top_k} of {num_experts} experts of size "
                 f"{hidden_size} x {expert_size}, with {rule.shared} shared ones."
             )
+        size, spare = divmod(num_experts, max(rule.groups, 1))
+        least = 2 if rule.sigmoid and rule.groups > 1 else 1  # Such a group is scored by its best two.
+        if spare or size < least or not 0 < rule.top_groups <= rule.groups or rule.top_k > rule.top_groups * size:
+            raise ConfigError(
+                f"An MoE layer cannot choose {rule.top_k} of {num_experts} experts from the best {rule.top_groups} "
+                f"of {rule.groups} equal groups, each of {least} or more."
+            )
         self.rule = rule
         self.gate = Router(hidden_size, num_experts, correction_bias)
         self.experts = Experts(hidden_size, expert_size, num_experts, rule.shared)
@@ -122,7 +135,10 @@ class TextMoE(_Bank):
     """Each token visits the `top_k` experts with the highest softmax(router) + correction bias, and all shared ones.
 
     The chosen experts are weighted by their probabilities without the bias, divided by max(their sum, `norm_min`).
-    `norm_min=None` leaves the probabilities undivided.
+    `norm_min=None` leaves the probabilities undivided. Last, the weights are multiplied by `scale`.
+
+    `sigmoid` takes the softmax's place. With `groups`, the choice is made within the `top_groups` best of so many
+    equal groups. A group's score is that of its best expert, or with `sigmoid` the sum of its best two.
     """
 
     token_types = (TEXT,)
@@ -137,12 +153,19 @@ class TextMoE(_Bank):
         num_shared_experts: int = 0,
         correction_bias: bool = True,
         norm_min: float | None = 1e-12,
+        sigmoid: bool = False,
+        groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
     ) -> None:
-        rule = Rule(top_k, num_shared_experts, norm_min)
+        rule = Rule(top_k, num_shared_experts, norm_min, sigmoid, groups, top_groups, float(scale))
         super().__init__(hidden_size, expert_size, num_experts, rule, correction_bias)
 
     def checkpoint_slots(self) -> Slots:
-        return self.gate.named_slots("gate.weight", BIAS) | self.experts.named_slots(0, "experts.")
+        slots = self.gate.named_slots("gate.weight", BIAS) | self.experts.named_slots(0, "experts.")
+        if BIAS in slots:  # as DeepSeek and GLM store it
+            slots["gate.e_score_correction_bias"] = Joined((BIAS,), (self.experts.routed,))
+        return slots
 
 
 @register_layer("image_moe")

@@ -18,12 +18,20 @@ from model_executor.types.model_config import ModelConfig
 
 @register_layer("rotary_embedding")
 class RotaryEmbedding(Float32Layer):
-    def __init__(self, config: ModelConfig) -> None:
+    """Turns the first `dim` columns of each query and key head, by default all of them."""
+
+    def __init__(self, config: ModelConfig, dim: int | None = None) -> None:
         super().__init__()
+        self.dim = config.head_dim if dim is None else dim
+        if self.dim % 2 or not 0 < self.dim <= config.head_dim:
+            raise CheckpointError(
+                f"RoPE cannot turn {self.dim} of a head's {config.head_dim} columns in pairs. "
+                "Check head_dim and partial_rotary_factor in config.json."
+            )
         self.interleaved = config.rope_interleaved
         with torch.device("cpu"):  # Models are built on the meta device, and no checkpoint brings these values.
             try:
-                frequencies, self.amplitude = _frequencies(config.rope, config.head_dim, config.max_positions)
+                frequencies, self.amplitude = _frequencies(config.rope, self.dim, config.max_positions)
             except KeyError as key:
                 raise CheckpointError(f"config.json: this kind of RoPE scaling needs {key}.") from None
             self.frequencies = nn.Buffer(frequencies, persistent=False)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.kernels.linear import linear
-from model_executor.layers import DecoderLayer, Dense, Linear, Pooler, RMSNorm, RotaryEmbedding, WeightMap
+from model_executor.layers import Dense, LearnedPositions, Linear, Pooler, RMSNorm, RotaryEmbedding, WeightMap
 from model_executor.models.config import read_model_config
+from model_executor.models.decoder_config import require_options_taken, with_decoder_options
 from model_executor.processors.base import Processor
 from model_executor.types.batch import Batch
-from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import ModelConfig, PoolingConfig
 from model_executor.types.params import Pooling
 
@@ -77,33 +77,29 @@ class CausalLM(Model):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.rotary_emb = RotaryEmbedding(config)
+        positions = self.build_positions(config)
+        self.embed_positions = positions if isinstance(positions, LearnedPositions) else None
+        self.rotary_emb = None if isinstance(positions, LearnedPositions) else positions
         self.layers = nn.ModuleList(self.build_layer(config, index) for index in range(config.num_layers))
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
+        self.norm = self.build_norm(config)
         self.lm_head: Linear | None = Linear(config.hidden_size, config.vocab_size)  # None once tied to the embedding
+        require_options_taken(config, self.layers, self.rotary_emb)
 
     @classmethod
     def read_config(cls, raw: Mapping[str, Any]) -> ModelConfig:
         """Read config.json, refusing what the layers would otherwise ignore."""
-        config = super().read_config(raw)
-        config.require("hidden_act", "silu", "swish")
-        if (
-            config.get("use_sliding_window", True)
-            and config.get("sliding_window", config.max_positions) < config.max_positions
-        ):
-            raise CheckpointError(f"config.json sets sliding_window to {config['sliding_window']}: not implemented.")
-        if others := set(config.get("layer_types", ())) - {"full_attention"}:
-            raise CheckpointError(f"config.json has {min(others)} in layer_types: only full_attention is implemented.")
-        if config.rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1 or config.head_dim % 2:
-            raise CheckpointError("config.json rotates part of each head (partial_rotary_factor): not implemented.")
-        config.require("is_causal", True)
-        config.require("attention_chunk_size")
-        config.require("attn_logit_softcapping")
-        config.require("final_logit_softcapping")
-        return config
+        return with_decoder_options(super().read_config(raw))
 
-    def build_layer(self, config: ModelConfig, index: int) -> DecoderLayer:
+    def build_layer(self, config: ModelConfig, index: int) -> nn.Module:
+        """A `DecoderLayer`, or a module that is called as one is."""
         raise NotImplementedError
+
+    def build_positions(self, config: ModelConfig) -> RotaryEmbedding | LearnedPositions | None:
+        return RotaryEmbedding(config)
+
+    def build_norm(self, config: ModelConfig) -> nn.Module:
+        """The norm after the last layer."""
+        return RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
 
     def weight_map(self, keys: Collection[str]) -> WeightMap:
         unused_head = () if "generate" in self.tasks else (r"^lm_head\.",)
@@ -116,7 +112,9 @@ class CausalLM(Model):
 
     def forward(self, embeds: Tensor, batch: Batch) -> Tensor:
         residual, x = embeds * self.config.embedding_scale, torch.zeros_like(embeds)
-        rotation = self.rotary_emb(batch.positions)
+        if self.embed_positions is not None:
+            residual += self.embed_positions(batch.positions)
+        rotation = None if self.rotary_emb is None else self.rotary_emb(batch.positions)
         for layer in self.layers:
             x = layer(x, residual, rotation, batch)
         return self.norm(x, residual)

@@ -9,6 +9,8 @@ from typing import Any
 from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import ModelConfig
 
+_EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon", "norm_eps")
+
 
 def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     if quantization := given.get("quantization_config"):
@@ -45,7 +47,7 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
         num_kv_heads=size("num_key_value_heads", heads),
         head_dim=size("head_dim", hidden // heads),
         max_positions=max_positions,
-        norm_eps=text.get("rms_norm_eps", text.get("layer_norm_eps", 1e-6)),
+        norm_eps=next((text[key] for key in _EPSILONS if text.get(key) is not None), 1e-6),
         tied_head=bool(raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
         rope=rope,
     )

@@ -11,4 +11,4 @@ class Qwen2(CausalLM):
     def build_layer(self, config: ModelConfig, index: int) -> DecoderLayer:
         config.require("dual_chunk_attention_config")
         mlp = GatedMLP(config.hidden_size, config["intermediate_size"])
-        return DecoderLayer(config, Attention(config, index, qkv_bias=True), mlp)
+        return DecoderLayer(config, Attention(config, index, qkv_bias=True, window=config.windows[index]), mlp)

@@ -13,7 +13,7 @@ class Qwen3(CausalLM):
     def build_layer(self, config: ModelConfig, index: int) -> DecoderLayer:
         config.require("dual_chunk_attention_config")
         bias = config.get("attention_bias", False)
-        attention = Attention(config, index, qkv_bias=bias, o_bias=bias, qk_norm=True)
+        attention = Attention(config, index, qkv_bias=bias, o_bias=bias, qk_norm=True, window=config.windows[index])
         return DecoderLayer(config, attention, self.build_mlp(config, index))
 
     def build_mlp(self, config: ModelConfig, index: int) -> nn.Module:

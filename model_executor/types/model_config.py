@@ -26,6 +26,11 @@ class ModelConfig:
     tied_head: bool
     rope: Mapping[str, Any]  # transformers' rope_parameters
 
+    # What config.json asks of a decoder. A model whose layers do otherwise is refused.
+    activation: str | None = None  # of the MLPs, by transformers' name
+    windows: tuple[int | None, ...] = ()  # each layer's sliding window; None sees all positions
+    rotary_dim: int = 0  # the columns of a head that RoPE turns
+
     # What a family may set in its `read_config`.
     rope_interleaved: bool = False  # rotate adjacent pairs instead of the two halves of a head
     rope_axes: tuple[int, ...] | None = None  # 3-D RoPE: the position axis that each frequency takes
