@@ -10,6 +10,7 @@ from model_executor.types.prompt import Prompt
 
 if TYPE_CHECKING:
     from model_executor.engine.api import Runner
+    from model_executor.server.hosting import serve
 
 __all__ = [
     "CacheFullError",
@@ -23,6 +24,7 @@ __all__ = [
     "SamplingParams",
     "register_layer",
     "register_model",
+    "serve",
 ]
 
 
@@ -30,4 +32,6 @@ def __getattr__(name: str) -> Any:
     """`Runner` brings in torch, which takes seconds that `--help` should not."""
     if name == "Runner":
         return import_module("model_executor.engine.api").Runner
+    if name == "serve":
+        return import_module("model_executor.server.hosting").serve
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

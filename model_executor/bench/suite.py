@@ -17,12 +17,13 @@ import torch
 
 from model_executor.bench import floor
 from model_executor.bench.accuracy import check_accuracy
+from model_executor.bench.http import time_http
 from model_executor.bench.moe_layer import time_moe_layer
 from model_executor.bench.reference import auto_class, model_inputs, random_model, transformers_config
 from model_executor.bench.sessions import SESSIONS, time_sessions, time_transformers_sessions
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, wall_seconds
-from model_executor.bench.workloads import WORKLOADS, requests
+from model_executor.bench.workloads import OVER_HTTP, WORKLOADS, requests
 from model_executor.engine.api import Runner
 from model_executor.engine.loading import build_model, choose_device
 from model_executor.loaders.checkpoint import Checkpoint
@@ -59,12 +60,14 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if "moe-layer" in names:
             yield from time_moe_layer(device)
-        if on_model := [name for name in names if name in WORKLOADS or name in SESSIONS]:
-            yield from _time_model(settings, on_model, device, baseline, profile)
+        offline = dict.fromkeys(OVER_HTTP.get(name, name) for name in names)  # An HTTP time needs its offline twin.
+        if on_model := [name for name in offline if name in WORKLOADS or name in SESSIONS]:
+            served = {OVER_HTTP[name]: name for name in names if name in OVER_HTTP}
+            yield from _time_model(settings, on_model, served, device, baseline, profile)
 
 
 def _time_model(
-    settings: Settings, names: list[str], device: torch.device, baseline: bool, profile: bool
+    settings: Settings, names: list[str], served: dict[str, str], device: torch.device, baseline: bool, profile: bool
 ) -> Iterator[Row]:
     shape = build_model(settings, Checkpoint(settings.model))
     config, generating = shape.config, [name for name in names if name in WORKLOADS]
@@ -86,6 +89,9 @@ def _time_model(
             if profile:
                 row["profile"] = kernel_profile(partial(_generate, runner, *requests(name, -1, config)))
             yield row
+            if name in served:
+                http = time_http(runner, name, config) | {"offline": row["seconds"]}
+                yield {"workload": served[name], **http, "ratio": http["seconds"] / row["seconds"]}
 
 
 def _timed(generate: Callable[[list[Prompt], list[SamplingParams]], object], name: str, config: ModelConfig) -> Row:

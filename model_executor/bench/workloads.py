@@ -45,6 +45,7 @@ WORKLOADS = {
     "decode1": Workload(1, (8, 8), (64, 64)),
     "decode8": Workload(8, (8, 8), (64, 64)),
 }
+OVER_HTTP = {"batch32-http": "batch32"}  # the same work through the server, streamed
 
 
 def requests(name: str, repeat: int, config: ModelConfig) -> tuple[list[Prompt], list[SamplingParams]]:

@@ -7,11 +7,11 @@ import json
 import sys
 from typing import Any
 
-from model_executor.bench.workloads import WORKLOADS
+from model_executor.bench.workloads import OVER_HTTP, WORKLOADS
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.types.errors import ConfigError, suggest
 
-NAMES = (*WORKLOADS, "session1", "session32", "moe-layer", "startup")
+NAMES = (*WORKLOADS, *OVER_HTTP, "session1", "session32", "moe-layer", "startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +46,8 @@ def _describe(row: dict[str, Any]) -> str:
     line = f"{row['workload']:<28}{_duration(row['seconds']):>10}"
     if row.get("floor"):
         line += f"   floor {_duration(row['floor'])} ({row['floor'] / row['seconds']:.0%})"
+    if row.get("offline"):
+        line += f"   {row['ratio']:.3f} times the offline {_duration(row['offline'])}"
     for peer in ("transformers", "sentence-transformers"):
         if row.get(peer):
             line += f"   {peer} {_duration(row[peer])}"

@@ -13,7 +13,7 @@ from model_executor.engine.text import TextStream, decode_continuation
 from model_executor.runner.readers import HiddenStates, PromptLogprobs
 from model_executor.types.errors import RequestError
 from model_executor.types.request import Request
-from model_executor.types.results import Piece, Result
+from model_executor.types.results import Logprobs, Piece, Result
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -74,23 +74,48 @@ def as_completed(
             engine.abort(request)
 
 
+class Feed:
+    """A request's output, cut into pieces. `text` goes to `Engine.add` with the request."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, request: Request, shown: Mapping[int, str] | None = None
+    ) -> None:
+        self.request, self.text, self._sent = request, _text_stream(tokenizer, request, shown), 0
+
+    def take(self) -> Piece | None:
+        """What is new since the last piece, if anything is."""
+        request, sent = self.request, self._sent
+        reason, count = request.finish_reason, request.generated
+        if reason is None and count == sent:
+            return None
+        tokens = request.token_ids[request.prompt_length + sent : request.prompt_length + count]
+        logprobs = request.logprobs[sent:count] if _wants_logprobs(request) else None
+        self._sent = count
+        return Piece(
+            self.text.take() if self.text else None, tokens, logprobs, reason, request.error if reason else None
+        )
+
+
 def stream(engine: Engine, tokenizer: PreTrainedTokenizerBase | None, request: Request) -> Generator[Piece, None, None]:
-    text, sent, reason = _text_stream(tokenizer, request), 0, None
-    with submitted(engine, {request: text}):
-        while reason is None:
-            if request.finish_reason is None and request.generated == sent:
+    feed, piece = Feed(tokenizer, request), None
+    with submitted(engine, {request: feed.text}):
+        while piece is None or piece.finish_reason is None:
+            if (piece := feed.take()) is None:
                 engine.step()
-                continue
-            reason, count = request.finish_reason, request.generated
-            tokens = request.token_ids[request.prompt_length + sent : request.prompt_length + count]
-            logprobs = request.logprobs[sent:count] if _wants_logprobs(request) else None
-            sent = count
-            yield Piece(text.take() if text else None, tokens, logprobs, reason, request.error if reason else None)
+            else:
+                yield piece
 
 
-def _text_stream(tokenizer: PreTrainedTokenizerBase | None, request: Request) -> TextStream | None:
-    assert request.sampling is not None
-    return None if tokenizer is None else TextStream(tokenizer, request.token_ids, request.sampling.stop)
+def prompt_logprobs(request: Request) -> list[Logprobs | None] | None:
+    return next((reader.rows for reader in request.readers if isinstance(reader, PromptLogprobs)), None)
+
+
+def _text_stream(
+    tokenizer: PreTrainedTokenizerBase | None, request: Request, shown: Mapping[int, str] | None = None
+) -> TextStream | None:
+    if tokenizer is None or request.sampling is None:
+        return None
+    return TextStream(tokenizer, request.token_ids, request.sampling.stop, shown)
 
 
 def _stop_watch(tokenizer: PreTrainedTokenizerBase | None, request: Request) -> TextStream | None:
@@ -116,7 +141,7 @@ def _result(request: Request, text_stream: TextStream | None, tokenizer: PreTrai
         prompt_token_ids=prompt,
         finish_reason=request.finish_reason,
         logprobs=request.logprobs if _wants_logprobs(request) else None,
-        prompt_logprobs=next((reader.rows for reader in request.readers if isinstance(reader, PromptLogprobs)), None),
+        prompt_logprobs=prompt_logprobs(request),
         hidden_states=torch.cat(hidden) if hidden else None,
         cached_tokens=request.cached_tokens or 0,
         error=request.error,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -26,8 +26,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class TextStream:
     """The text of one generation. Holds back half a character, and whatever may become a stop string."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], stop: tuple[str, ...]) -> None:
-        self.stopped = False
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt_ids: Sequence[int],
+        stop: tuple[str, ...],
+        shown: Mapping[int, str] | None = None,
+    ) -> None:
+        """`shown` spells out special tokens, which otherwise have no text."""
+        self.stopped, self._shown = False, shown or {}
         self._characters = _Characters(tokenizer, prompt_ids)
         self._stop = stop
         self._held = ""
@@ -46,7 +53,7 @@ class TextStream:
 
     def push(self, token_id: int, *, may_stop: bool = True) -> None:
         """Add a token. A stop string that it completes counts only with `may_stop`."""
-        if self.stopped or not (new := self._characters.push(token_id)):
+        if self.stopped or not (new := self._characters.push(token_id) or self._shown.get(token_id, "")):
             return
         text = self._held + new
         # Only matches that end in the new text: an earlier one came when it did not count.
@@ -56,7 +63,7 @@ class TextStream:
             self._released.append(text[: min(matches)])
             self._held = ""
         else:
-            safe = min((_partial_match(text, stop) for stop in self._stop), default=len(text))
+            safe = min((partial_match(text, stop) for stop in self._stop), default=len(text))
             self._released.append(text[:safe])
             self._held = text[safe:]
 
@@ -97,18 +104,27 @@ class _Characters:
             return ""
         text = alone if _INVALID in alone else self._decode([*self._previous, token_id])[self._previous_length :]
         self._previous, self._previous_length = [token_id], len(alone)
-        return self._utf8.decode(self._raw_bytes(token_id, text) if _INVALID in text else text.encode())
+        return self._utf8.decode(_raw_bytes(self._tokenizer, token_id, text) if _INVALID in text else text.encode())
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
 
-    def _raw_bytes(self, token_id: int, text: str) -> bytes:
-        spelling = str(self._tokenizer.convert_ids_to_tokens(token_id))
-        if byte := _BYTE_TOKEN.fullmatch(spelling):
-            return bytes.fromhex(byte[1])
-        if all(character in _BYTE_OF for character in spelling):
-            return bytes(_BYTE_OF[character] for character in spelling)
-        return text.encode()  # the token really holds U+FFFD
+
+def token_bytes(tokenizer: PreTrainedTokenizerBase, token_id: int) -> bytes:
+    """What a token adds in the middle of a text: nothing if it is special, and maybe part of a character."""
+    decode = _decoder(tokenizer)
+    if _INVALID in (alone := decode([token_id])):
+        return _raw_bytes(tokenizer, token_id, alone)
+    return decode([token_id, token_id])[len(alone) :].encode()
+
+
+def _raw_bytes(tokenizer: PreTrainedTokenizerBase, token_id: int, text: str) -> bytes:
+    spelling = str(tokenizer.convert_ids_to_tokens(token_id))
+    if byte := _BYTE_TOKEN.fullmatch(spelling):
+        return bytes.fromhex(byte[1])
+    if all(character in _BYTE_OF for character in spelling):
+        return bytes(_BYTE_OF[character] for character in spelling)
+    return text.encode()  # the token really holds U+FFFD
 
 
 def _decoder(tokenizer: Any) -> Decode:
@@ -130,7 +146,7 @@ def _context(decode: Decode, prompt_ids: Sequence[int]) -> list[int]:
     return list(islice((i for i in reversed(prompt_ids) if _has_text(decode, i)), 3))[::-1]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` could still complete begins; len(text) if there is none."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:

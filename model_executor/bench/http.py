@@ -1,0 +1,40 @@
+"""Times a workload through the server's streaming completions, from a client in another process."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from model_executor.bench.workloads import WORKLOADS, requests
+from model_executor.engine.api import Runner
+from model_executor.server.hosting import Server
+from model_executor.server.options import ServerOptions
+from model_executor.types.errors import ConfigError
+from model_executor.types.model_config import ModelConfig
+
+
+def time_http(runner: Runner, name: str, config: ModelConfig) -> dict[str, Any]:
+    """One untimed run, then the median, from the first connection to the last chunk."""
+    count = WORKLOADS[name].repeats + 1
+    # Other prompts than the offline runs', which the prefix cache still holds.
+    rounds = [_bodies(name, repeat, config) for repeat in range(count, 2 * count)]
+    with Server(ServerOptions(port=0)) as server:
+        server.attach(runner)
+        # -P: this folder's http.py would hide the standard library's.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("http_client.py")), server.host, str(server.port)]
+        client = subprocess.run(command, input=json.dumps(rounds), capture_output=True, text=True)
+    if client.returncode:
+        raise ConfigError(f"The HTTP client failed, so its time would not count: {client.stderr.strip()[-500:]}")
+    runs = json.loads(client.stdout)[1:]
+    return {"seconds": statistics.median(runs), "runs": runs}
+
+
+def _bodies(name: str, repeat: int, config: ModelConfig) -> list[dict[str, Any]]:
+    return [
+        {"prompt": prompt.token_ids, "stream": True, "stream_options": {"include_usage": True}, **params.given()}
+        for prompt, params in zip(*requests(name, repeat, config), strict=True)
+    ]

@@ -1,0 +1,32 @@
+"""Serve the model over HTTP, with OpenAI's API."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import fields
+
+from model_executor.cli.options import add_settings, settings_of, start_runner
+from model_executor.server.options import ServerOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    for spec in fields(ServerOptions):
+        flag, text, default = f"--{spec.name.replace('_', '-')}", spec.metadata["help"], spec.default
+        if isinstance(default, str | int | float):
+            group.add_argument(flag, type=type(default), metavar="VALUE", help=f"{text} Default {default}.")
+        else:
+            group.add_argument(flag, action="store" if default is None else "append", metavar="VALUE", help=text)
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from model_executor.server.hosting import Server
+
+    options = ServerOptions.of({spec.name: getattr(arguments, spec.name) for spec in fields(ServerOptions)})
+    settings = settings_of(arguments)
+    with Server(options) as server:  # first, so that a taken port costs no wait
+        print(f"Listening on {server.url}", file=sys.stderr, flush=True)
+        with start_runner(settings) as runner:
+            server.serve(runner)

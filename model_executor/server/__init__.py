@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Only `hosting` and what it imports need FastAPI and uvicorn."""

@@ -1,0 +1,90 @@
+"""What all routes share: the served model, and a call that turns a body into requests and their output into JSON."""
+
+from __future__ import annotations
+
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from model_executor.engine.api import Runner
+from model_executor.engine.generation import Feed
+from model_executor.engine.text import token_bytes
+from model_executor.server.markup import TAGS
+from model_executor.server.options import ServerOptions
+from model_executor.server.protocol import ApiError, Fields, Json, string
+from model_executor.types.errors import RequestError
+from model_executor.types.results import Piece
+from model_executor.types.values import BadValue, brief
+
+MAX_SEQUENCES = 2048  # in one call
+
+News = list[tuple[int, Piece]]  # each piece with the index of its feed
+
+
+class ServedModel:
+    def __init__(self, runner: Runner, options: ServerOptions) -> None:
+        self.parts, self.options, self.tasks = runner._parts, options, runner.tasks
+        self.name, self.created = options.served_model_name or runner.settings.model, int(time.time())
+        self.spelling = lru_cache(maxsize=2**16)(self._spelling)
+        tokenizer, processor = self.parts.tokenizer, self.parts.processor
+        template = str(getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", ""))
+        self.tags = {tag for tag in TAGS if tag in template}
+        self.takes_tools = re.search(r"\btools\b", template) is not None
+        added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
+        # Decoding drops special tokens, and the parser must see these.
+        self.special_tags = {i: token.content for i, token in added.items() if token.special and token.content in TAGS}
+
+    def card(self, name: str | None = None) -> Json:
+        if name not in (None, self.name):
+            message = f"The model {brief(name)} does not exist. This server has {self.name!r}."
+            raise ApiError(404, message, "model_not_found", "model")
+        card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "model-executor"}
+        return card | {"max_model_len": self.parts.admission.max_length}
+
+    def check_size(self, prompt: object) -> None:
+        """Tokenising takes hundreds of bytes a character, so a hopeless text is refused unread."""
+        limit = max(2**20, 16 * self.parts.admission.max_length)
+        if isinstance(prompt, str) and len(prompt) > limit:
+            raise RequestError(f"The prompt is too long: it has {len(prompt)} characters, and the limit is {limit}.")
+
+    def prompts(self, given: Any) -> list[str | list[int]]:
+        """The check of a field that holds a text, token ids, or a list of either."""
+        prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+        if len(prompts) > MAX_SEQUENCES or not all(map(_is_prompt, prompts)):
+            raise BadValue(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES} of either; none empty.")
+        for prompt in prompts:
+            self.check_size(prompt)
+        return prompts
+
+    def _spelling(self, token_id: int) -> tuple[str, bytes]:
+        """A token's name in logprobs, and the bytes that it adds to the text."""
+        if (tokenizer := self.parts.tokenizer) is None:
+            return f"token_id:{token_id}", b""
+        if not (data := token_bytes(tokenizer, token_id)):
+            special = tokenizer.added_tokens_decoder.get(token_id)
+            return special.content if special else f"token_id:{token_id}", b""
+        try:
+            return data.decode(), data
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+
+def _is_prompt(given: object) -> bool:
+    return bool(given) and (isinstance(given, str) or (isinstance(given, list) and set(map(type, given)) == {int}))
+
+
+class Call(ABC):
+    """Making one checks and tokenises its body, which blocks. It has a feed for each request to the engine."""
+
+    def __init__(self, model: ServedModel, body: Fields) -> None:
+        model.card(body.take("model", string))
+        body.take("user", string)  # a label for the caller's own books
+        self.model, self.stream = model, False
+        self.feeds: list[Feed] = []
+
+    @abstractmethod
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        """The answer, from one piece a feed that holds all of its output."""

@@ -1,0 +1,124 @@
+"""/v1/chat/completions."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from itertools import islice
+
+from transformers import PreTrainedTokenizerBase
+
+from model_executor.engine.chat import chat_prompt
+from model_executor.server.calls import ServedModel
+from model_executor.server.generating import MAX_LOGPROBS, GeneratingCall, ranked
+from model_executor.server.markup import CALL, END_CALL, END_THINK, RESPONSE, THINK, MarkupParser, State
+from model_executor.server.media import MediaReader
+from model_executor.server.protocol import Fields, Json, array, between, from_json, mapping, string
+from model_executor.server.tools import Tools
+from model_executor.types.prompt import Prompt
+from model_executor.types.results import Logprobs, Piece
+from model_executor.types.values import boolean, one_of
+
+_IDLE = {"store": False, "modalities": ["text"], "service_tier": "auto", "metadata": {}}
+# With `chat_template` among these, a client could have the server run a program of its own.
+_NOT_VARIABLES = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {
+    "add_generation_prompt",
+    "continue_final_message",
+    "documents",
+}
+
+
+class ChatCall(GeneratingCall):
+    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, model: ServedModel, body: Fields) -> None:
+        super().__init__(model, body)
+        tools, wanted = Tools(body), body.take("logprobs", boolean, False)
+        if (top := body.take("top_logprobs", between(0, MAX_LOGPROBS), 0)) and not wanted:
+            raise body.error("top_logprobs", "needs logprobs: true.")
+        self._top, forced = top if wanted else None, tools.forced_schema is not None
+        self.constrain(tools.forced_schema)
+        sampling = self.sampling(logprobs=self._top)
+        prompt = read_messages(model, body, tools)
+        body.take("safety_identifier", string)
+        body.finish(_IDLE)
+        if tools.offered and not forced:
+            if not (model.takes_tools and CALL in model.tags):
+                raise body.error("tools", f'needs a chat template with tools and {CALL}, or tool_choice "required".')
+            if sampling.json_schema is not None:
+                raise body.error("tools", 'cannot be called under a JSON schema. Set tool_choice to "none".')
+            if not tools.parallel:
+                sampling = replace(sampling, stop=(*sampling.stop, END_CALL))
+
+        text = prompt.text or ""
+        thinking = text.rstrip().endswith(THINK)
+        state: State = "reasoning" if thinking else "opening" if END_THINK in model.tags else "content"
+        tags = [tag for tag in RESPONSE if tag in model.tags] + ([CALL] if tools.offered else [])
+        if sampling.json_schema is not None:
+            # A grammar holds from the first token, so the prompt itself leads up to where the JSON belongs.
+            text += (f"\n{END_THINK}\n\n" if thinking else "") + (f"{CALL}\n" if forced and CALL in model.tags else "")
+            state, tags = "call" if forced else "content", []
+        prompt = MediaReader(model.options).resolve(replace(prompt, text=text))
+        shown = {token: tag for token, tag in model.special_tags.items() if tag in model.tags}
+        self.admit(model.parts.prompts.read(prompt, add_special_tokens=False), sampling, shown)
+        self._parsers = [MarkupParser(state, tags) for _ in self.feeds]
+        self._calls: dict[int, int] = {}  # how many each choice has made, from its first piece on
+
+    def choice(self, index: int, piece: Piece) -> Json:
+        parsed = self._parsers[index].feed(piece.text or "", piece.finish_reason)
+        message: Json = {} if index in self._calls else {"role": "assistant", "content": ""}
+        earlier = self._calls.get(index, 0)
+        self._calls[index] = earlier + len(parsed.calls)
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        if parsed.content or parsed.calls:
+            message["content"] = parsed.content or None
+        if parsed.calls:
+            numbered = [{"index": number, **call} for number, call in enumerate(parsed.calls, earlier)]
+            message["tool_calls"] = numbered if self.stream else parsed.calls
+        logprobs = None
+        if self._top is not None:
+            logprobs = {"content": list(map(self._logprob, piece.token_ids, piece.logprobs or ())), "refusal": None}
+        reason = "tool_calls" if piece.finish_reason == "stop" and self._calls[index] else piece.finish_reason
+        return {"delta" if self.stream else "message": message, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprob(self, token: int, given: Logprobs) -> Json:
+        def entry(token: int) -> Json:
+            name, data = self.model.spelling(token)
+            return {"token": name, "logprob": row[token], "bytes": list(data) or None}
+
+        row = ranked(given)
+        return entry(token) | {"top_logprobs": [entry(each) for each in islice(row, self._top)]}
+
+
+def read_messages(model: ServedModel, body: Fields, tools: Tools) -> Prompt:
+    """The template's text, and media that is named but not yet read."""
+    variables = body.take("chat_template_kwargs", mapping, {})
+    for name in variables.keys() & _NOT_VARIABLES:
+        raise body.error("chat_template_kwargs", f"may hold only the template's variables, and {name} is not one.")
+    messages = [_message(given, f"messages[{index}]") for index, given in enumerate(body.need("messages", array))]
+    variables |= {"tools": tools.offered} if tools.offered else {}
+    prompt = chat_prompt(messages, model.parts.tokenizer, model.parts.processor, variables)
+    model.check_size(prompt.text)
+    return prompt
+
+
+def _message(given: Json, where: str) -> Json:
+    """From OpenAI's form to the one that templates are written for."""
+    fields = Fields(given, where)
+    role = fields.need("role", one_of("system", "developer", "user", "assistant", "tool"))
+    message = {name: value for name, value in given.items() if value is not None}
+    message["role"] = "system" if role == "developer" else role
+    if role == "assistant":
+        message.setdefault("content", "")
+    for index, call in enumerate(fields.take("tool_calls", array, [])):
+        function = Fields(call, f"{where}.tool_calls[{index}]").section("function")
+        function.need("name", string)
+        try:
+            call["function"]["arguments"] = from_json(function.need("arguments", string) or "{}")
+        except ValueError as error:
+            raise function.error("arguments", f"is not valid JSON: {error}.") from None
+    for part in content if isinstance(content := message.get("content"), list) else ():
+        if isinstance(part, dict) and isinstance(image := part.get("image_url"), dict):
+            Fields(image, f"{where}.image_url").take("detail", one_of("auto", "high"))
+    return message

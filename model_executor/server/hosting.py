@@ -1,0 +1,110 @@
+"""The server's life: bind, answer while the model loads, serve, and let running calls finish."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self
+
+from model_executor.server.options import ServerOptions
+from model_executor.types.errors import ConfigError
+
+if TYPE_CHECKING:
+    from model_executor.engine.api import Runner
+
+_BACKLOG = 2048
+_KEEP_ALIVE = 75  # seconds: longer than clients and proxies keep a connection, so that they are the ones to close it
+
+
+def serve(runner: Runner, host: str | None = None, port: int | None = None, **options: Any) -> None:
+    """Answer OpenAI's API until SIGTERM or Ctrl-C. The keywords are those of `ServerOptions`."""
+    with Server(ServerOptions.of({"host": host, "port": port, **options})) as server:
+        server.serve(runner)
+
+
+class Server:
+    """Listens from the start, on a thread of its own, and answers 503 until it is given a runner."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        import uvicorn
+
+        from model_executor.server.app import Gate, make_app
+
+        self._options, self._socket, self._gate = options, _listen(options), Gate(options.api_key)
+        self.host, self.port = self._socket.getsockname()[:2]
+        self.url = f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+        config = uvicorn.Config(
+            make_app(self._gate),
+            lifespan="off",
+            ws="none",
+            log_config=None,  # The process's logging is its owner's. Warnings reach stderr by default.
+            access_log=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE,
+        )
+        self._uvicorn, self._loop = uvicorn.Server(config), Future[asyncio.AbstractEventLoop]()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._run()), name="model-executor-http", daemon=True
+        )
+        self._thread.start()
+
+    async def _run(self) -> None:
+        self._loop.set_result(asyncio.get_running_loop())
+        await self._uvicorn.serve([self._socket])
+
+    def attach(self, runner: Runner) -> None:
+        from model_executor.server.service import Service
+
+        self._gate.service = Service(runner, self._options, self._loop.result())
+
+    def serve(self, runner: Runner) -> None:
+        """Returns after a signal, once the running calls have finished. A second signal cuts them off."""
+
+        def stop(*_: object) -> None:
+            self._uvicorn.force_exit, self._uvicorn.should_exit = self._uvicorn.should_exit, True
+
+        signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        handlers = {number: signal.signal(number, stop) for number in signals}
+        try:
+            self.attach(runner)
+            print(f"Serving {self._gate.loaded().model.name} at {self.url}/v1", file=sys.stderr, flush=True)
+            if self._options.api_key is None and not ipaddress.ip_address(self.host).is_loopback:
+                print("warning: there is no API key, so whoever can reach this address can use it.", file=sys.stderr)
+            while self._thread.is_alive() and not self._uvicorn.force_exit:
+                self._thread.join(0.2)  # A signal that lands on another thread would not end a longer wait.
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            self.close()
+
+    def close(self) -> None:
+        self._uvicorn.should_exit = True
+        self._thread.join(1 if self._uvicorn.force_exit else None)
+        self._socket.close()
+        service, self._gate.service = self._gate.service, None
+        if service is not None:
+            service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _listen(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        listener = socket.create_server((options.host, options.port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        raise ConfigError(
+            f"Cannot listen on {options.host}, port {options.port}: {error}. Choose another host or port."
+        ) from None
+    # Connections inherit this. Without it, a token's chunk waits for the acknowledgement of the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

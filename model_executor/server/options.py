@@ -1,0 +1,87 @@
+"""The server's own settings: the keywords of `serve` and, with dashes, the command's flags."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from model_executor.types.errors import ConfigError, suggest
+from model_executor.types.values import BadValue, Check, check_fields, is_whole, number, whole
+
+KEY_VARIABLE = "MODEL_EXECUTOR_API_KEY"
+
+
+def _word(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise BadValue("a string that is not empty.")
+    return value.strip()
+
+
+def _port(value: Any) -> int:
+    if not is_whole(value) or not 0 <= value <= 65535:
+        raise BadValue("a whole number from 0 to 65535.")
+    return int(value)
+
+
+def _several(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _hosts(value: Any) -> tuple[str, ...]:
+    names = tuple(_word(each).lower() for each in _several(value))
+    for name in names:
+        try:
+            url = urlsplit(f"//{name}")
+            valid = url.netloc == name and url.hostname and url.port != 0 and not set(name) & set("@*, ")
+        except ValueError:
+            valid = False
+        if not valid:
+            raise BadValue("hosts such as example.com or example.com:8080, without a scheme, a path or a wildcard.")
+    return names
+
+
+def _folders(value: Any) -> tuple[str, ...]:
+    paths = _several(value)
+    if not all(isinstance(path, str | Path) and path and os.path.isdir(os.path.expanduser(path)) for path in paths):
+        raise BadValue("folders that exist.")
+    return tuple(os.path.realpath(os.path.expanduser(path)) for path in paths)
+
+
+def _option(default: Any, check: Check, text: str) -> Any:
+    return field(default=default, metadata={"check": check, "help": text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = _option("127.0.0.1", _word, "The address to listen on; 0.0.0.0 is every interface.")
+    port: int = _option(8000, _port, "The port to listen on; 0 takes a free one.")
+    api_key: str | None = _option(None, _word, f"Clients must send this key. Also read from {KEY_VARIABLE}.")
+    served_model_name: str | None = _option(
+        None, _word, "The model's name in the API, in place of the `model` setting."
+    )
+    max_queue: int = _option(4096, whole(0), "Sequences that may wait, beyond max_num_seqs. Then calls get 429.")
+    max_body_mb: float = _option(32.0, number(0, above=True), "MiB in a call's body, and in the media that it names.")
+    max_images: int = _option(32, whole(0), "Images and videos in a call.")
+    media_timeout: float = _option(10.0, number(0, above=True), "Seconds to fetch all of a call's media.")
+    allow_media_host: Sequence[str] = _option((), _hosts, "Fetch media from this HOST or HOST:PORT; may be repeated.")
+    allow_media_folder: Sequence[str] = _option((), _folders, "Read media from this folder; may be repeated.")
+
+    def __post_init__(self) -> None:
+        check_fields(self, ConfigError)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """None means "not given". An empty key is an error, so that a lost secret cannot leave a server open."""
+        known = [spec.name for spec in fields(cls)]
+        for name in given.keys() - set(known):
+            raise ConfigError(f"The server has no option {name!r}. {suggest(name, known)}")
+        values = {name: value for name, value in given.items() if value is not None}
+        return cls(**{"api_key": os.environ.get(KEY_VARIABLE), **values})
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)

@@ -1,0 +1,81 @@
+"""/v1/embeddings and /v1/rerank."""
+
+from __future__ import annotations
+
+import base64
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model_executor.engine.generation import Feed
+from model_executor.engine.pooling import pooled_output
+from model_executor.server.calls import MAX_SEQUENCES, Call, ServedModel
+from model_executor.server.protocol import Fields, Json, array, string
+from model_executor.types.params import PoolingParams
+from model_executor.types.results import Piece
+from model_executor.types.values import BadValue, boolean, one_of, whole
+
+
+class PoolingCall(Call):
+    def admit(self, prompts: Sequence[Any], params: PoolingParams, query: str | None = None) -> None:
+        admission = self.model.parts.pooling
+        requests = admission.requests(prompts, [admission.pooling(params)] * len(prompts), query)
+        self.feeds = [Feed(None, request) for request in requests]
+
+    def outputs(self) -> Tensor:
+        return torch.stack([pooled_output(feed.request) for feed in self.feeds])
+
+    def envelope(self) -> Json:
+        tokens = sum(feed.request.prompt_length for feed in self.feeds)
+        return {"model": self.model.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+
+class EmbeddingCall(PoolingCall):
+    def __init__(self, model: ServedModel, body: Fields) -> None:
+        super().__init__(model, body)
+        prompts, dimensions = body.need("input", model.prompts), body.take("dimensions")
+        self._format = body.take("encoding_format", one_of("float", "base64"), "float")
+        body.finish()
+        self.admit(prompts, PoolingParams(task="embed", dimensions=dimensions))
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        rows = self.outputs().numpy().astype("<f4")
+        vectors = [row.tolist() if self._format == "float" else base64.b64encode(row).decode() for row in rows]
+        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)]
+        return {"object": "list", "data": data, **self.envelope()}
+
+
+class RerankCall(PoolingCall):
+    """A cross-encoder scores each pair. Any other model gives the cosine of the two embeddings."""
+
+    def __init__(self, model: ServedModel, body: Fields) -> None:
+        super().__init__(model, body)
+        query, self._documents = body.need("query", string), body.need("documents", _documents)
+        self._top, self._with_text = body.take("top_n", whole(1)), body.take("return_documents", boolean, True)
+        body.finish()
+        for document in self._documents:
+            model.check_size(query + document)
+        if "score" in model.tasks:
+            self.admit(self._documents, PoolingParams(task="score"), query)
+        else:
+            self.admit([*self._documents, query], PoolingParams(task="embed", normalize=True))
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        rows = self.outputs()
+        scores = (rows[:, 0] if "score" in self.model.tasks else rows[:-1] @ rows[-1]).tolist()
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": self._documents[index]}} if self._with_text else {})
+            for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: self._top]
+        ]
+        return {"id": f"rerank-{secrets.token_hex(12)}", "results": results, **self.envelope()}
+
+
+def _documents(given: Any) -> list[Any]:
+    texts = [each.get("text") if isinstance(each, dict) else each for each in array(given)]
+    if not 0 < len(texts) <= MAX_SEQUENCES or not all(isinstance(text, str) for text in texts):
+        raise BadValue(f'1 to {MAX_SEQUENCES} texts, each a string or {{"text": ...}}.')
+    return texts

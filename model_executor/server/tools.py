@@ -1,0 +1,93 @@
+"""A chat call's `tools`, `tool_choice` and `response_format`, and the JSON schemas that enforce them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from model_executor.server.protocol import Fields, Json, array, mapping, string
+from model_executor.types.values import boolean, brief, one_of
+
+MAX_TOOLS = 128
+
+
+class Tools:
+    def __init__(self, body: Fields) -> None:
+        given = body.take("tools", array, [])
+        if len(given) > MAX_TOOLS:
+            raise body.error("tools", f"has {len(given)} entries, but the limit is {MAX_TOOLS}.")
+        parameters, strict = dict[str, Json](), False
+        for index, tool in enumerate(given):
+            function = _function(Fields(tool, f"tools[{index}]"))
+            if (name := function.need("name", string)) in parameters:
+                raise function.error("name", f"is {brief(name)}, which an earlier tool has too.")
+            parameters[name] = function.take("parameters", mapping, {"additionalProperties": False})
+            strict |= function.take("strict", boolean, False)
+            function.take("description", string)
+            function.finish()
+
+        choice = body.take("tool_choice", _choice, "auto")
+        if isinstance(choice, dict):
+            name = _function(Fields(choice, "tool_choice")).need("name", string)
+            if name not in parameters:
+                raise body.error("tool_choice", f"names {brief(name)}, which is not among the tools.")
+            parameters, choice = {name: parameters[name]}, "required"
+        if choice == "required" and not given:
+            raise body.error("tool_choice", "asks for a call, but there are no tools.")
+        if choice == "auto" and strict:
+            raise body.error(
+                "tools", 'has a strict function, which needs a tool_choice that names it or is "required".'
+            )
+        self.offered: list[Json] = [] if choice == "none" else given
+        self.parallel: bool = body.take("parallel_tool_calls", boolean, True)
+        self.forced_schema = _call_schema(parameters) if choice == "required" else None
+
+
+def response_schema(body: Fields) -> Json | None:
+    if "response_format" not in body:
+        return None
+    section = body.section("response_format")
+    kind = section.need("type", one_of("text", "json_object", "json_schema"))
+    schema = {"type": "object"} if kind == "json_object" else None
+    if kind == "json_schema":
+        described = section.section("json_schema")
+        schema = described.need("schema", mapping)
+        described.take("name", string)
+        described.take("description", string)
+        described.take("strict", boolean)  # A schema is always enforced.
+        described.finish()
+    section.finish()
+    return schema
+
+
+def _choice(value: Any) -> str | Json:
+    return value if isinstance(value, dict) else one_of("none", "auto", "required")(value)
+
+
+def _function(tool: Fields) -> Fields:
+    tool.need("type", one_of("function"))
+    function = tool.section("function")
+    tool.finish()
+    return function
+
+
+def _call_schema(parameters: dict[str, Json]) -> Json:
+    calls, definitions = [], {}
+    for index, (name, schema) in enumerate(parameters.items()):
+        definitions[f"tool{index}"] = {"type": "object", **_moved(schema, root := f"#/$defs/tool{index}")}
+        properties = {"name": {"const": name}, "arguments": {"$ref": root}}
+        calls.append(
+            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        )
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _moved(schema: Any, root: str) -> Any:
+    """A schema's references to its own parts, for when it is put at `root` inside another."""
+    if isinstance(schema, list):
+        return [_moved(each, root) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, root) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/")):
+        moved["$ref"] = root + target[1:]
+    return moved
