@@ -1,7 +1,5 @@
 """Architectures that only the tests have. Each is made of public parts, as a plugin's would be."""
 
-from functools import partial
-
 import transformers
 
 from model_executor.layers import (
@@ -72,9 +70,9 @@ class Glm4Moe(CausalLM):
 
     def build_layer(self, config, index):
         attention = Attention(config, index, qkv_bias=config["attention_bias"], qk_norm=config["use_qk_norm"])
-        dense = partial(GatedMLP, config.hidden_size, config["intermediate_size"])
-        sparse = partial(
-            TextMoE,
+        if index < config["first_k_dense_replace"]:
+            return DecoderLayer(config, attention, GatedMLP(config.hidden_size, config["intermediate_size"]))
+        moe = TextMoE(
             config.hidden_size,
             config["moe_intermediate_size"],
             config["n_routed_experts"],
@@ -86,7 +84,7 @@ class Glm4Moe(CausalLM):
             top_groups=config["topk_group"],
             scale=config["routed_scaling_factor"],
         )
-        return DecoderLayer(config, attention, dense() if index < config["first_k_dense_replace"] else sparse())
+        return DecoderLayer(config, attention, moe)
 
 
 MODELS = {

@@ -1,0 +1,36 @@
+"""Show the registered models and layers, and the plugin that each came from."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from model_executor.registry import LAYERS, MODELS, import_plugins, provider
+from model_executor.types.settings import load_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a YAML file whose plugins to import too")
+    parser.add_argument("--plugins", metavar="MODULES", help="modules to import instead, separated by commas")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Settings must name a model, though none is opened here.
+    import_plugins(load_settings(arguments.config, {"model": "unused", "plugins": arguments.plugins}).plugins)
+    sections = {
+        title: {
+            name: {"class": f"{cls.__module__}.{cls.__qualname__}", "from": provider(cls)}
+            for name, cls in sorted(registry.items())
+        }
+        for title, registry in (("models", MODELS), ("layers", LAYERS))
+    }
+    if arguments.json:
+        print(json.dumps(sections, indent=2))
+        return
+    names = max(map(len, [*MODELS, *LAYERS]))
+    sources = max(len(row["from"]) for rows in sections.values() for row in rows.values())
+    for title, rows in sections.items():
+        print(f"{title}:")
+        for name, row in rows.items():
+            print(f"  {name:<{names}}  {row['from']:<{sources}}  {row['class']}")

@@ -1,0 +1,137 @@
+"""transformers' side of a check: its model, a small random checkpoint of it, and its inputs."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+import shutil
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL.Image import Image
+from torch import Tensor
+
+from model_executor.bench.reference import auto_class, transformers_config
+from model_executor.processors.settings import read_settings
+from model_executor.types.errors import CheckpointError
+
+_WINDOW = 16  # shorter than the prompt, or the window would go unchecked
+_LEAST_WIDTH = 64
+_TEXT_AND_IMAGE_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*processor_config.json")
+
+
+def load_reference(folder: Path, raw: Mapping[str, Any], device: torch.device) -> Any:
+    config = _config(raw)
+    try:
+        model, loading = _model_class(config).from_pretrained(
+            folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        )
+        # BERT's pooler comes after all that is compared, and embedders leave it out.
+        if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
+            raise ValueError(f"it finds no {missing[0]}")
+    except Exception as error:  # Its loader raises many types.
+        raise CheckpointError(
+            f"transformers cannot load {folder}, so there is nothing to compare with: {error}. "
+            "`weights: random` checks the architecture without this checkpoint's tensors."
+        ) from error
+    return model.to(device).eval()
+
+
+@torch.no_grad()
+def save_random_checkpoint(source: Path, raw: Mapping[str, Any], layers: int, target: Path) -> None:
+    """The architecture with fewer layers and narrower MLPs, as transformers saves it.
+
+    No bias is 0 and no norm is 1, where a misplaced one would pass, and every branch is as large as its input.
+    """
+    config = _config(_narrowed(raw, layers), layers)
+    cls = _model_class(config)
+    model = (getattr(cls, "from_config", None) or cls._from_config)(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.state_dict().items():
+        if not weight.is_floating_point():
+            continue
+        if name.endswith("bias"):  # A large correction bias would choose the experts by itself.
+            weight.normal_(0, 0.02 if "correction" in name else 0.2, generator=generator)
+        elif weight.dim() == 1:
+            weight.normal_(1, 0.2, generator=generator)
+        else:
+            weight.normal_(
+                0, (weight[0].numel() if weight.dim() > 3 else weight.shape[-1]) ** -0.5, generator=generator
+            )
+    model.save_pretrained(target)
+    model.config.architectures = raw["architectures"]  # Saving wrote the name of transformers' class.
+    model.config.save_pretrained(target)
+    for pattern in _TEXT_AND_IMAGE_FILES:
+        for file in filter(Path.is_file, source.glob(pattern)):
+            shutil.copyfile(file, target / file.name)
+
+
+def reference_pixels(folder: Path, raw: Mapping[str, Any], image: Image) -> dict[str, Tensor]:
+    """What transformers' image processor makes of a picture, in its Pillow variant."""
+    kind = raw["model_type"]
+    try:
+        module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
+    except ModuleNotFoundError:
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    else:  # Baidu's files name a class that transformers lacks, and give a `size` that it cannot use.
+        cls = next(getattr(module, name) for name in module.__all__ if name.endswith("ImageProcessorPil"))
+        settings = read_settings(folder, "image")
+        if cls.size and set(settings.get("size", ())) != set(cls.size):
+            settings.pop("size", None)
+        processor = cls(**settings)
+    return dict(processor([image], input_data_format="channels_last", return_tensors="pt"))
+
+
+def reference_inputs(reference: Any, token_ids: list[int], pixels: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The token types are made here as transformers' processors make them, and not taken from ours."""
+    inputs = {"input_ids": torch.tensor([token_ids]), **pixels}
+    if pixels:
+        ids, (before, patch, after) = inputs["input_ids"], image_tokens(reference.config.to_dict())
+        inputs["mm_token_type_ids"] = (ids == patch).int()
+        inputs["moe_mm_token_type_ids"] = torch.isin(ids, torch.tensor([*before, patch, *after])).int()
+    taken = inspect.signature(reference.forward).parameters
+    return {name: value.to(reference.device) for name, value in inputs.items() if name in taken}
+
+
+def image_tokens(raw: Mapping[str, Any]) -> tuple[list[int], int, list[int]]:
+    """The marker before an image, if any, its placeholder, and the marker after it."""
+    before, after = (
+        [raw[key] for key in (f"image_{side}_token_id", f"vision_{side}_token_id") if key in raw][:1]
+        for side in ("start", "end")
+    )
+    if (patch := raw.get("image_token_id", raw.get("image_token_index"))) is None:
+        raise CheckpointError("config.json has no image_token_id, so the check cannot place an image in its prompt.")
+    return before, patch, after
+
+
+def _config(raw: Mapping[str, Any], layers: int | None = None) -> Any:
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"transformers {transformers.__version__} has no model type {raw.get('model_type')!r} to compare with. "
+            "Upgrade it, or pass check_model your own `reference`."
+        )
+    return transformers_config(raw, layers)
+
+
+def _model_class(config: Any) -> Any:
+    return getattr(transformers, config.architectures[0], None) or auto_class(config)
+
+
+def _narrowed(raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """All MLPs shrink by one factor, since a shared expert's width must stay a multiple of a routed one's."""
+    raw = copy.deepcopy(dict(raw))
+    text, vision = raw.get("text_config") or raw, raw.get("vision_config") or {}
+    sizes = {key: torch.tensor(value) for key, value in text.items() if key.endswith("intermediate_size") and value}
+    common = math.gcd(*(width for size in sizes.values() for width in size.flatten().tolist()))
+    factor = common // _LEAST_WIDTH if common and common % _LEAST_WIDTH == 0 else 1
+    text.update({key: (size // factor).tolist() for key, size in sizes.items()})
+    if text.get("sliding_window"):
+        text["sliding_window"] = min(text["sliding_window"], _WINDOW)
+    if "num_hidden_layers" in vision:
+        vision["num_hidden_layers"] = min(vision["num_hidden_layers"], layers)
+    return raw
