@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -60,6 +61,9 @@ class Server:
     def attach(self, runner: Runner) -> None:
         from model_executor.server.service import Service
 
+        # A full collection over all that torch and transformers have imported would stall every stream for 0.3 s.
+        gc.collect()
+        gc.freeze()
         self._gate.service = Service(runner, self._options, self._loop.result())
 
     def serve(self, runner: Runner) -> None:
@@ -89,6 +93,7 @@ class Server:
         service, self._gate.service = self._gate.service, None
         if service is not None:
             service.close()
+            gc.unfreeze()
 
     def __enter__(self) -> Self:
         return self
