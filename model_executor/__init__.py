@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from model_executor.registry import register_layer, register_model
+from model_executor.registry import register_layer, register_model, register_scheme
 from model_executor.types.errors import CacheFullError, CheckpointError, ConfigError, ModelExecutorError, RequestError
 from model_executor.types.params import PoolingParams, SamplingParams
 from model_executor.types.prompt import Prompt
@@ -24,6 +24,7 @@ __all__ = [
     "SamplingParams",
     "register_layer",
     "register_model",
+    "register_scheme",
     "serve",
 ]
 

@@ -1,4 +1,4 @@
-"""Names for layers and models, and the plugins that add more. The registries are the package's only global state."""
+"""Names for layers, models and schemes, and the plugins that add more: the package's only global state."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ def _origin(cls: type) -> str:
 
 LAYERS = Registry("layer")
 MODELS = Registry("model")
+SCHEMES = Registry("scheme")
 
 
 def register_layer(name: str) -> Callable[[Class], Class]:
@@ -57,6 +58,11 @@ def register_layer(name: str) -> Callable[[Class], Class]:
 def register_model(*architectures: str) -> Callable[[Class], Class]:
     """Class decorator: run the checkpoints whose config.json lists one of these `architectures` with this model."""
     return MODELS.register(architectures)
+
+
+def register_scheme(name: str) -> Callable[[Class], Class]:
+    """Class decorator: name a `Scheme`, so that the `quantization` setting can choose it."""
+    return SCHEMES.register((name,))
 
 
 def import_plugins(modules: Iterable[str]) -> None:

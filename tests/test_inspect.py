@@ -14,8 +14,9 @@ from model_executor.loaders.checkpoint import Checkpoint
 from tests.published import PUBLISHED, published_shapes
 from tests.tiny_text import copy_of
 
-REFUSED = {"Qwen3-VL-30B-A3B-Instruct": "Qwen3VLMoe", "Qwen3-30B-A3B-FP8": "fp8", "Qwen3-8B-AWQ": "awq"}
-SUPPORTED = sorted({path.parent.name for path in PUBLISHED.glob("*/config.json")} - REFUSED.keys())
+REFUSED = {"Qwen3-VL-30B-A3B-Instruct": "Qwen3VLMoe"}
+QUANTIZED = {"Qwen3-30B-A3B-FP8", "Qwen3-8B-AWQ"}  # in test_quantization_checkpoints.py
+SUPPORTED = sorted({path.parent.name for path in PUBLISHED.glob("*/config.json")} - REFUSED.keys() - QUANTIZED)
 
 
 @pytest.fixture

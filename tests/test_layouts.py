@@ -136,7 +136,7 @@ def test_a_missing_tensor_is_named(layout, key, tmp_path, start):
         ({"rope_scaling": {"mrope_section": [4, 4]}}, "mrope_section"),
         ({"rope_3d": False}, "rope_3d"),
         ({"temporal_conv_size": 4}, "merges 4 frames"),
-        ({"quantization_config": {"moe_quant_type": "w4a8"}}, "quantization_config"),
+        ({"quantization_config": {"moe_quant_type": "w4a8"}}, "Baidu.*w4a8"),
     ],
 )
 def test_configs_that_are_refused(changes, cause):

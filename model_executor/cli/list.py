@@ -1,11 +1,11 @@
-"""Show the registered models and layers, and the plugin that each came from."""
+"""Show the registered models, layers and quantisation schemes, and the plugin that each came from."""
 
 from __future__ import annotations
 
 import argparse
 import json
 
-from model_executor.registry import LAYERS, MODELS, import_plugins, provider
+from model_executor.registry import LAYERS, MODELS, SCHEMES, import_plugins, provider
 from model_executor.types.settings import load_settings
 
 
@@ -23,12 +23,12 @@ def run(arguments: argparse.Namespace) -> None:
             name: {"class": f"{cls.__module__}.{cls.__qualname__}", "from": provider(cls)}
             for name, cls in sorted(registry.items())
         }
-        for title, registry in (("models", MODELS), ("layers", LAYERS))
+        for title, registry in (("models", MODELS), ("layers", LAYERS), ("schemes", SCHEMES))
     }
     if arguments.json:
         print(json.dumps(sections, indent=2))
         return
-    names = max(map(len, [*MODELS, *LAYERS]))
+    names = max(map(len, [*MODELS, *LAYERS, *SCHEMES]))
     sources = max(len(row["from"]) for rows in sections.values() for row in rows.values())
     for title, rows in sections.items():
         print(f"{title}:")

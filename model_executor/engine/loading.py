@@ -11,8 +11,11 @@ import torch
 from model_executor.kernels.backend import HAS_TRITON
 from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
+from model_executor.layers.quantization import quantize_layers
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.load import load_weights, randomize_weights
+from model_executor.loaders.quantized import QuantizedSource, lay_out_by_config, lay_out_by_tensors
+from model_executor.loaders.quantized_formats import read_format
 from model_executor.loaders.sentence_transformers import read_pooling_config
 from model_executor.loaders.tensors import SafetensorsSource, StateDictSource
 from model_executor.models import CausalLM, Model
@@ -33,10 +36,20 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def require_cache_support(settings: Settings, device: torch.device) -> None:
+    if "kv_cache" in settings.quantization and device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < (8, 9):
+            raise ConfigError(
+                f"An fp8 KV cache needs compute capability 8.9 (Ada or Hopper), but {device} has {major}.{minor}. "
+                "Set quantization.kv_cache to none."
+            )
+
+
 def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
     """The model on the meta device: its shapes and dtypes, without memory."""
     import_plugins(settings.plugins)
-    cls = _model_class(checkpoint.config)
+    cls, form = _model_class(checkpoint.config), read_format(checkpoint.config)
     config = cls.read_config(checkpoint.config)
     if (settings.max_model_len or 0) > config.max_positions:
         raise ConfigError(
@@ -53,7 +66,14 @@ def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
         if "embed" in model.tasks:
             model.pooling = Pooler(read_pooling_config(checkpoint, config))
         swap_layers(model, settings.layers)
-    return model.to(getattr(torch, dtype)).eval()
+    model.to(getattr(torch, dtype))
+    if "kv_cache" in settings.quantization and not config.causal:
+        raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
+    if form is None:
+        quantize_layers(model.layers, settings.quantization)
+    else:
+        lay_out_by_config(model, model.layers, form, settings.quantization)
+    return model.eval()
 
 
 def fill_model(
@@ -72,9 +92,13 @@ def fill_model(
         randomize_weights(model, device)
         randomize_weights(model.pooling.dense, device)
         return
-    source = checkpoint.tensors() if state_dict is None else StateDictSource(state_dict)
+    stored = checkpoint.tensors() if state_dict is None else StateDictSource(state_dict)
+    form = read_format(checkpoint.config)
+    source = stored if form is None else QuantizedSource(stored, form, device)
     if isinstance(model, CausalLM):
         _drop_absent_head(model, source.shapes)
+    if isinstance(source, QuantizedSource):
+        lay_out_by_tensors(model, model.layers, source, model.weight_map(source.shapes))
     load_weights(model, source, model.weight_map(source.shapes), device)
     for layer, dense in zip(model.pooling.dense, model.pooling.config.dense, strict=True):
         load_weights(layer, SafetensorsSource(dense.folder), WeightMap({r"^linear\.": ""}), device)

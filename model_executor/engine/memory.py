@@ -18,7 +18,12 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().available
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    return min(torch.cuda.mem_get_info(device)[0], total_bytes(device) - torch.cuda.memory_reserved(device))
+
+
+def total_bytes(device: torch.device) -> int:
+    """A GPU's memory, or the share of it that torch allows this process."""
+    return int(torch.cuda.mem_get_info(device)[1] * torch.cuda.get_per_process_memory_fraction(device))
 
 
 def cache_pages(
@@ -34,7 +39,7 @@ def cache_pages(
     room = free_bytes(device) - unloaded
     if device.type == "cuda":
         room -= working_bytes + GRAPH_BYTES
-        share = room - int(torch.cuda.mem_get_info(device)[1] * (1 - settings.gpu_memory_utilization))
+        share = room - int(total_bytes(device) * (1 - settings.gpu_memory_utilization))
     else:
         share = int(room * CPU_SHARE)
 

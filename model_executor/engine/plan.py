@@ -11,6 +11,7 @@ from torch import nn
 from model_executor.engine.loading import build_model, choose_device
 from model_executor.engine.memory import cache_pages, free_bytes
 from model_executor.layers import GatedMLP, ImageMoE, TextMoE
+from model_executor.layers.packed_weight import count_weights
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.tensors import tensor_names
 from model_executor.models import CausalLM, Model
@@ -90,7 +91,7 @@ def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str
 
 
 def _count(module: nn.Module | None) -> int:
-    return 0 if module is None else sum(weight.numel() for weight in module.parameters())
+    return 0 if module is None else count_weights(module)
 
 
 def _active(model: Model) -> int:
@@ -101,7 +102,7 @@ def _active(model: Model) -> int:
             active -= _count(module)
         elif isinstance(module, TextMoE):
             experts = module.experts
-            active -= _count(experts) // len(experts.down) * (experts.routed - module.rule.top_k)
+            active -= _count(experts) // experts.down.shape[0] * (experts.routed - module.rule.top_k)
     return active
 
 

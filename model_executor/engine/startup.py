@@ -10,7 +10,7 @@ import torch
 
 from model_executor.engine.admission import Admission
 from model_executor.engine.core import Engine
-from model_executor.engine.loading import build_model, choose_device, fill_model
+from model_executor.engine.loading import build_model, choose_device, fill_model, require_cache_support
 from model_executor.engine.memory import cache_pages
 from model_executor.engine.pooling import PoolingAdmission
 from model_executor.engine.prompts import PromptReader
@@ -42,6 +42,7 @@ class Parts:
 
 def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
+    require_cache_support(settings, device)
     model = build_model(settings, checkpoint)
     tokenizer = load_tokenizer(checkpoint.folder)
     processor = None

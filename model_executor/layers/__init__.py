@@ -1,5 +1,6 @@
 """The parts that models are made of."""
 
+from model_executor.kernels.packed import Packed
 from model_executor.kernels.rope import Rotation
 from model_executor.layers.base import Layer, parameter
 from model_executor.layers.decoder import Attention, DecoderLayer
@@ -9,6 +10,7 @@ from model_executor.layers.moe import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.layers.pooling import ClsPooler, Dense, LastPooler, MeanPooler, Pooler
 from model_executor.layers.positions import LearnedPositions
 from model_executor.layers.rope import RotaryEmbedding
+from model_executor.layers.schemes import Scheme
 from model_executor.layers.weight_map import WeightMap
 from model_executor.types.batch import Batch
 
@@ -29,10 +31,12 @@ __all__ = [
     "Linear",
     "MeanPooler",
     "MultimodalMoE",
+    "Packed",
     "Pooler",
     "RMSNorm",
     "RotaryEmbedding",
     "Rotation",
+    "Scheme",
     "TextMoE",
     "WeightMap",
     "parameter",

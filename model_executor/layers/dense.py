@@ -11,6 +11,7 @@ from model_executor.kernels.linear import linear
 from model_executor.kernels.norm import rms_norm
 from model_executor.layers.activations import ACTIVATIONS, known_activation
 from model_executor.layers.base import Layer, parameter
+from model_executor.layers.packed_weight import PackedWeight, operand
 from model_executor.registry import register_layer
 from model_executor.types.batch import Batch
 
@@ -26,13 +27,13 @@ class Linear(Layer):
         super().__init__()
         self.parts = None if isinstance(outputs, int) else dict(outputs)
         size = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.weight = parameter(size, inputs)
+        self.weight: Tensor | PackedWeight = parameter(size, inputs)
         self.bias = parameter(size) if bias else None
         self.gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, inputs] -> [rows, outputs]."""
-        return linear(x, self.weight, self.bias, self.gated)
+        return linear(x, operand(self.weight), self.bias, self.gated)
 
 
 @register_layer("gated_mlp")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from model_executor.kernels.experts import Bank
 from model_executor.kernels.routing import Gate
 from model_executor.layers.base import Float32Layer, Layer, parameter
+from model_executor.layers.packed_weight import PackedWeight, operand, view_of
 from model_executor.layers.slots import Joined, Slot, Slots, split_rows
 
 BIAS = "moe_statics.e_score_correction_bias"
@@ -41,15 +42,15 @@ class Experts(Layer):
     def __init__(self, hidden_size: int, width: int, routed: int, shared: int) -> None:
         super().__init__()
         self.routed, self.shared = routed, shared
-        self.gate_up = parameter(routed + shared, 2 * width, hidden_size)
-        self.down = parameter(routed + shared, hidden_size, width)
+        self.gate_up: Tensor | PackedWeight = parameter(routed + shared, 2 * width, hidden_size)
+        self.down: Tensor | PackedWeight = parameter(routed + shared, hidden_size, width)
 
     def tensors(self) -> Bank:
-        return Bank(self.gate_up, self.down, self.shared)
+        return Bank(operand(self.gate_up), operand(self.down), self.shared)
 
     def named_slots(self, first: int, stacked: str) -> Slots:
         """Experts one by one, numbered from `first`, or all in two tensors under the prefix `stacked`."""
-        gate_up, down, routed = self.gate_up.data, self.down.data, self.routed
+        gate_up, down, routed = view_of(self.gate_up), view_of(self.down), self.routed
         _, hidden, width = down.shape
         slots: Slots = {}
         names = [f"experts.{first + index}." for index in range(routed)]

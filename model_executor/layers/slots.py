@@ -9,21 +9,30 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from model_executor.kernels.packed import Packed, Weight
+from model_executor.layers.packed_weight import PackedView, PackedWeight, view_of
+
 
 @dataclass(frozen=True)
 class Slot:
     """The place of one checkpoint tensor of `shape`: a view of a parameter, with as many elements."""
 
-    view: Tensor
+    view: Tensor | PackedView
     shape: tuple[int, ...]
     either_way: bool = False  # published both as it is and transposed
 
     @classmethod
-    def of(cls, view: Tensor) -> Slot:
+    def of(cls, view: Tensor | PackedView) -> Slot:
         return cls(view, tuple(view.shape))
 
-    def write(self, tensor: Tensor) -> None:
-        self.view.copy_(tensor.to(self.view.device).reshape(self.view.shape))
+    def write(self, tensor: Weight) -> None:
+        if isinstance(self.view, Tensor):
+            assert isinstance(tensor, Tensor)
+            self.view.copy_(tensor.to(self.view.device).reshape(self.view.shape))
+        elif isinstance(tensor, Packed):
+            self.view.copy_from(tensor)
+        else:
+            self.view.quantize_from(tensor)
 
 
 @dataclass(frozen=True)
@@ -43,15 +52,18 @@ def slots_of(module: nn.Module) -> Slots:
         return declared()
     slots: Slots = {name: Slot.of(value.data) for name, value in module.named_parameters(recurse=False)}
     for name, child in module.named_children():
-        if parts := getattr(child, "parts", None):  # Checkpoints name a fused layer's parts as its siblings.
-            for kind, value in child.named_parameters():
-                slots |= split_rows(f"{name}.{kind}", value.data, {f"{part}.{kind}": n for part, n in parts.items()})
+        if isinstance(child, PackedWeight):
+            slots[name] = Slot.of(view_of(child))
+        elif parts := getattr(child, "parts", None):  # Checkpoints name a fused layer's parts as its siblings.
+            for kind, slot in slots_of(child).items():
+                assert isinstance(slot, Slot)
+                slots |= split_rows(f"{name}.{kind}", slot.view, {f"{part}.{kind}": n for part, n in parts.items()})
         else:
             slots |= prefixed(f"{name}.", slots_of(child))
     return slots
 
 
-def split_rows(name: str, view: Tensor, rows: dict[str, int]) -> Slots:
+def split_rows(name: str, view: Tensor | PackedView, rows: dict[str, int]) -> Slots:
     """Slots for consecutive rows of `view`, and `name` for all of them together."""
     parts = {part: Slot.of(piece) for part, piece in zip(rows, view.split(list(rows.values())), strict=True)}
     return {**parts, name: Joined(tuple(rows), tuple(view.shape))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_executor.kernels.packed import Packed, Weight
 from model_executor.layers.slots import Joined, Slot, Slots
 from model_executor.types.errors import CheckpointError
 
@@ -73,13 +75,27 @@ class LoadPlan:
         if problems:
             raise CheckpointError(f"The checkpoint {', and '.join(problems)}. Do the config and the weights match?")
 
-    def write(self, key: str, tensor: Tensor) -> None:
+    def write(self, key: str, tensor: Weight) -> None:
         parts, transpose = self.steps[key]
         slots = [self._slots[part] for part in parts]
+        if isinstance(tensor, Packed):
+            if isinstance(slots[0].view, Packed):
+                return _write_packed(key, tensor, slots, transpose)
+            tensor = tensor.unpack(torch.float32)  # for a layer that never runs packed, such as the head
         tensor = tensor.to(slots[0].view.device)
         pieces = (tensor.T if transpose else tensor).reshape(-1).split([slot.view.numel() for slot in slots])
         for slot, piece in zip(slots, pieces, strict=True):
             slot.write(piece)
+
+
+def _write_packed(key: str, packed: Packed, slots: list[Slot], transpose: bool) -> None:
+    if transpose:
+        raise CheckpointError(f"{key} is both quantised and stored [in, out], which is not implemented.")
+    rows, start = packed.map(lambda tensor: tensor.flatten(0, -2)), 0
+    for slot in slots:
+        end = start + math.prod(slot.shape[:-1])
+        slot.write(rows[start:end])
+        start = end
 
 
 def as_weight(key: str, value: Any) -> Tensor:

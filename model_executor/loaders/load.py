@@ -8,10 +8,13 @@ from tqdm import tqdm
 
 from model_executor.layers.slots import Slot, slots_of
 from model_executor.layers.weight_map import LoadPlan, WeightMap
+from model_executor.loaders.quantized import QuantizedSource
 from model_executor.loaders.tensors import TensorSource
 
 
-def load_weights(model: nn.Module, source: TensorSource, weight_map: WeightMap, device: torch.device) -> None:
+def load_weights(
+    model: nn.Module, source: TensorSource | QuantizedSource, weight_map: WeightMap, device: torch.device
+) -> None:
     LoadPlan(slots_of(model), weight_map, source.shapes)  # A mismatch is reported before any memory is taken.
     _allocate(model, device)
     plan = LoadPlan(slots_of(model), weight_map, source.shapes)
@@ -27,7 +30,10 @@ def randomize_weights(model: nn.Module, device: torch.device) -> None:
     for name, slot in slots_of(model).items():
         if not isinstance(slot, Slot):
             continue
-        if name.endswith("bias") or len(slot.shape) == 1:
+        if not isinstance(slot.view, torch.Tensor):
+            values = torch.empty(slot.view.shape, dtype=slot.view.owner.dtype, device=device)
+            slot.write(values.normal_(0, 0.02, generator=generator))
+        elif name.endswith("bias") or len(slot.shape) == 1:
             slot.view.fill_(0 if name.endswith("bias") else 1)
         else:
             slot.view.normal_(0, 0.02, generator=generator)

@@ -30,8 +30,12 @@ class TensorSource(ABC):
     shapes: dict[str, tuple[int, ...]]
 
     @abstractmethod
-    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    def read_stored(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         """Yield the named tensors in the order that is cheapest. They may share the source's memory: copy them."""
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """The same, as floating-point tensors."""
+        return ((name, as_weight(name, value)) for name, value in self.read_stored(names))
 
 
 class SafetensorsSource(TensorSource):
@@ -56,14 +60,14 @@ class SafetensorsSource(TensorSource):
                 self._shard_of[name] = path
                 self.shapes[name] = tuple(shard.get_slice(name).get_shape())
 
-    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    def read_stored(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         by_shard = defaultdict(list)
         for name in names:
             by_shard[self._shard_of[name]].append(name)
         for path in sorted(by_shard):
             with _open_shard(path) as shard:
                 for name in by_shard[path]:
-                    yield name, as_weight(name, shard.get_tensor(name))
+                    yield name, shard.get_tensor(name)
 
 
 class StateDictSource(TensorSource):
@@ -80,9 +84,9 @@ class StateDictSource(TensorSource):
                 raise CheckpointError(f"state_dict[{name!r}] is on the meta device, so it has no values.")
         self.shapes = {name: tuple(value.shape) for name, value in self._values.items()}
 
-    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    def read_stored(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         for name in names:
-            yield name, as_weight(name, self._values[name])
+            yield name, self._values[name]
 
 
 def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]:

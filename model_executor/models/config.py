@@ -13,9 +13,6 @@ _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsil
 
 
 def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
-    if quantization := given.get("quantization_config"):
-        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
-        raise CheckpointError(f"config.json has a quantization_config ({method}), which is not implemented.")
     _require_equal_layers(given.get("text_config") or given)
     raw = _with_defaults(given)
     text = raw.get("text_config") or raw

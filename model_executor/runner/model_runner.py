@@ -23,6 +23,7 @@ class ModelRunner:
     def __init__(self, model: Model, settings: Settings, max_length: int) -> None:
         self.model, self.max_length = model, max_length
         self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
+        self.cache_dtype = torch.float8_e4m3fn if "kv_cache" in settings.quantization else self.dtype
         self.max_tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * max_length)
         self.max_sequences = min(settings.max_num_seqs, self.max_tokens)
         axes = model.config.position_axes
@@ -34,7 +35,7 @@ class ModelRunner:
 
     @property
     def page_bytes(self) -> int:
-        return self._cache[:, :, :PAGE_SIZE].numel() * self.dtype.itemsize
+        return self._cache[:, :, :PAGE_SIZE].numel() * self.cache_dtype.itemsize
 
     @property
     def cache_bytes(self) -> int:
@@ -50,7 +51,7 @@ class ModelRunner:
         config = self.model.config
         layers = config.num_layers if config.causal else 0  # An encoder's pages are only numbers.
         shape = (layers, 2, (pages + 1) * PAGE_SIZE, config.num_kv_heads, config.head_dim)
-        self._cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self._cache = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
         self._layer_caches = [(keys, values) for keys, values in self._cache]
 
     def copy_page(self, source: int, target: int) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from model_executor.engine.api import Runner
 from model_executor.engine.loading import build_model, choose_device
+from model_executor.layers.packed_weight import count_weights
 from model_executor.layers.slots import Slot, slots_of
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.models import Model, ModelConfig
@@ -175,7 +176,7 @@ def _parity(run: _Run, theirs: Mapping[str, Tensor]) -> Iterator[Finding]:
 def _loading(model: Model) -> Finding:
     """The loader has matched every tensor with a slot. A layer that declares its own slots can still leave gaps."""
     filled = sum(slot.view.numel() for slot in slots_of(model).values() if isinstance(slot, Slot))
-    total = sum(weight.numel() for weight in model.parameters())
+    total = count_weights(model)
     return Finding("loading", filled >= total, f"the checkpoint fills {filled:,} of {total:,} parameters")
 
 

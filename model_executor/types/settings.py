@@ -15,7 +15,9 @@ from model_executor.types.values import BadValue, Check, boolean, brief, check_f
 
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_QUANTIZED_PARTS = ("text_experts", "image_experts", "linear", "kv_cache")
+WEIGHT_PARTS = ("text_experts", "image_experts", "linear")
+ALL_WEIGHTS = "weights"  # the scheme of those parts that the model has, and that are not named
+_QUANTIZED_PARTS = (*WEIGHT_PARTS, "kv_cache", ALL_WEIGHTS)
 _SAMPLING_KEYS = tuple(spec.name for spec in fields(SamplingParams))
 _NESTED: dict[str, Collection[str] | None] = {
     "quantization": _QUANTIZED_PARTS,
@@ -88,9 +90,14 @@ def _expert_parallel(value: Any) -> bool:
 
 
 def _quantization(value: Any) -> dict[str, str]:
-    if any(str(scheme).strip().lower() != "none" for scheme in _section("quantization", value).values()):
-        raise BadValue("none: quantization is not implemented.")
-    return {}
+    given = _section("quantization", value)
+    if not all(isinstance(scheme, str) and scheme.strip() for scheme in given.values()):
+        raise BadValue("a scheme's name, or one for each part, as {text_experts: int4}.")
+    schemes = {part: "none" if name.strip().lower() == "none" else name.strip() for part, name in given.items()}
+    if (cache := schemes.get("kv_cache", "none")) not in ("none", "fp8"):
+        raise ConfigError(f"quantization.kv_cache is {brief(cache)}, but must be fp8 or none.")
+    exceptions = WEIGHT_PARTS if schemes.get(ALL_WEIGHTS, "none") != "none" else ()
+    return {part: name for part, name in schemes.items() if name != "none" or part in exceptions}
 
 
 def _plugins(value: Any) -> tuple[str, ...]:
@@ -161,7 +168,8 @@ class Settings:
     tensor_parallel: int = _setting(1, _tensor_parallel, "GPUs to split the model over; only 1 is implemented.")
     expert_parallel: bool = _setting(False, _expert_parallel, "Spread experts over GPUs; only false is implemented.")
     quantization: Mapping[str, str] = field(
-        default_factory=dict, metadata=_about(_quantization, "A scheme for each part; only none is implemented.")
+        default_factory=dict,
+        metadata=_about(_quantization, "int8, int4 or fp8 for all weights, or by part, as {text_experts: int4}."),
     )
     plugins: tuple[str, ...] = _setting((), _plugins, "Modules to import, which register models and layers.")
     layers: Mapping[str, str] = field(
@@ -183,6 +191,8 @@ def load_settings(source: str | os.PathLike[str] | None, overrides: Mapping[str,
     """
     values = _read_source(source) if source is not None else {}
     for key, value in _normalized(overrides).items():
+        if key == "quantization" and ALL_WEIGHTS in value:  # It overrides the parts that the file names, too.
+            values[key] = {part: name for part, name in values.get(key, {}).items() if part not in WEIGHT_PARTS}
         values[key] = {**values.get(key, {}), **value} if key in _NESTED else value
     if "model" not in values:
         raise ConfigError("No model is given. Set `model` to a model folder or a hub id.")
@@ -231,9 +241,12 @@ def _section(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, SamplingParams):
         value = value.given()
     elif isinstance(value, str):
-        value = None if value.strip().lower() == "none" else parse_yaml(value)
+        if value.strip().lower() != "none":
+            value = parse_yaml(value)
+        else:
+            value = dict.fromkeys((ALL_WEIGHTS, "kv_cache"), "none") if name == "quantization" else None
     if name == "quantization" and isinstance(value, str):
-        value = dict.fromkeys(_QUANTIZED_PARTS, value)
+        value = {ALL_WEIGHTS: value}
     if not isinstance(value, Mapping | None):
         raise ConfigError(f"{name} is {brief(value)}, but must be a mapping, written {{key: value}}.")
     return {key: item for key, item in _named(value or {}, _NESTED[name], f"{name}.").items() if item is not None}

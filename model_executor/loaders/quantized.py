@@ -1,0 +1,112 @@
+"""A published quantised checkpoint: its tensors as packed weights, and the model laid out to hold them."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from model_executor.kernels.packed import Weight
+from model_executor.layers.experts import Experts
+from model_executor.layers.packed_weight import PackedView, PackedWeight
+from model_executor.layers.quantization import packable, scheme_names, set_scheme, weights_of
+from model_executor.layers.slots import Joined, Slot, slots_of
+from model_executor.layers.weight_map import LoadPlan, WeightMap, as_weight
+from model_executor.loaders.quantized_formats import Format
+from model_executor.loaders.tensors import TensorSource
+from model_executor.types.errors import CheckpointError, ConfigError
+
+
+class QuantizedSource:
+    """Shows each quantised weight under the name and shape that it has unquantised, so the usual checks apply."""
+
+    def __init__(self, stored: TensorSource, form: Format, device: torch.device) -> None:
+        self._stored, self.form, self._device = stored, form, device
+        weights = dict.fromkeys(filter(None, map(form.weight_of, stored.shapes)))
+        self.packed = {weight: form.keys(weight) for weight in weights}
+        taken = {key for keys in self.packed.values() for key in keys}
+        self.shapes = {key: shape for key, shape in stored.shapes.items() if key not in taken}
+        for weight, keys in self.packed.items():
+            if weight in self.shapes:
+                raise CheckpointError(f"The checkpoint gives the same weights as {weight} and as {keys[0]}.")
+            self.shapes[weight] = self._shape(keys)
+
+    def _shape(self, keys: tuple[str, ...]) -> tuple[int, ...]:
+        stored = self._stored.shapes
+        if missing := [key for key in keys if key not in stored]:
+            raise CheckpointError(f"The checkpoint lacks {', '.join(missing)}, part of a {self.form.name} weight.")
+        if len(stored[keys[0]]) < 2:
+            raise CheckpointError(f"{keys[0]} is quantised, but is not a matrix.")
+        shape, others = self.form.shapes(stored[keys[0]])
+        for key, expected in zip(keys[1:], others, strict=True):
+            if stored[key] != expected:
+                raise CheckpointError(f"{key} has shape {list(stored[key])}, but the config makes it {list(expected)}.")
+        return shape
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Weight]]:
+        name_of = {self.packed.get(name, (name,))[0]: name for name in names}
+        # Scales and zeros are small, and may lie in any shard. Read first, they keep no large tensor waiting.
+        small = (key for name in name_of.values() for key in self.packed.get(name, ())[1:])
+        companions = {key: torch.as_tensor(value).clone() for key, value in self._stored.read_stored(small)}
+        for key, value in self._stored.read_stored(name_of):
+            if keys := self.packed.get(name_of[key]):
+                tensors = [torch.as_tensor(value), *map(companions.pop, keys[1:])]
+                self._require_dtypes(keys, tensors)
+                yield name_of[key], self.form.pack([tensor.to(self._device) for tensor in tensors])
+            elif value.dtype in self.form.dtypes[0]:
+                raise CheckpointError(f"The checkpoint lacks {self.form.keys(key)[-1]}, the scales of {key}.")
+            else:
+                yield key, as_weight(key, value)
+
+    def _require_dtypes(self, keys: tuple[str, ...], tensors: list[Tensor]) -> None:
+        for key, tensor, dtypes in zip(keys, tensors, self.form.dtypes, strict=True):
+            if tensor.dtype not in dtypes:
+                raise CheckpointError(f"{key} is stored as {tensor.dtype}, but {self.form.name} needs {dtypes[0]}.")
+
+
+def lay_out_by_config(model: nn.Module, layers: nn.Module, form: Format, setting: Mapping[str, str]) -> None:
+    """What config.json says is packed. It is all that a plan or random weights can go by."""
+    for part, name in scheme_names(layers, setting).items():
+        if name != form.scheme_name:
+            raise ConfigError(
+                f"quantization asks for {part} in {name}, but the checkpoint is already quantised with {form.name}. "
+                "Leave the setting out, or load the unquantised checkpoint."
+            )
+    # Whole words only: `mlp.gate` is the router, not `mlp.gate_proj`.
+    names = (re.sub(r"^(model\.|language_model\.)+", "", name) for name in form.left_out)
+    patterns = (re.escape(name.strip(".")).replace(r"\*", ".*") for name in names)
+    left_out = re.compile(rf"(^|\.)({'|'.join(patterns)})\.")
+    _lay_out(model, layers, form, lambda slot: not left_out.search(slot))
+
+
+def lay_out_by_tensors(model: nn.Module, layers: nn.Module, source: QuantizedSource, weight_map: WeightMap) -> None:
+    """The tensors have the last word, since configs do not list all that they leave out."""
+    slots = slots_of(model)
+    LoadPlan(slots, weight_map, source.shapes)  # A missing tensor is to be named as such, not taken for a float one.
+    packed: set[str] = set()
+    for name in map(weight_map.target, source.packed):
+        packed.update(slot.parts if isinstance(slot := slots.get(name), Joined) else (name,))
+    _lay_out(model, layers, source.form, packed.__contains__)
+
+
+def _lay_out(model: nn.Module, layers: nn.Module, form: Format, is_packed: Callable[[str], bool]) -> None:
+    modules = [module for _, module in packable(layers)]
+    for module in modules:
+        set_scheme(module, form.scheme)
+    slot_names: dict[PackedWeight, list[str]] = defaultdict(list)
+    for name, slot in slots_of(model).items():
+        if isinstance(slot, Slot) and isinstance(slot.view, PackedView):
+            slot_names[slot.view.owner].append(name)
+    for module in modules:
+        names = [name for weight in weights_of(module) for name in slot_names[getattr(module, weight)]]
+        if floats := [name for name in names if not is_packed(name)]:
+            # A partly packed Linear is unpacked. For a bank of experts, that would undo nearly all of the saving.
+            if isinstance(module, Experts) and len(floats) < len(names):
+                raise CheckpointError(
+                    f"{floats[0]} is not quantised, or lacks {form.keys(floats[0])[-1]}, while other experts of its "
+                    "layer are. A layer's experts, the shared ones included, must all have one format."
+                )
+            set_scheme(module, None)
