@@ -69,9 +69,9 @@ def test_granite_through_the_triton_moe(real, layers, monkeypatch):
     runner, prompt, _, expected = real
     if pytest.importorskip("triton").__version__.startswith("3.6.") and NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("this Triton's interpreter needs an older numpy")
-    tile = experts.expert_tile
+    tile = experts.product_tile
     # The interpreter's time goes by the number of tiles.
-    monkeypatch.setattr(experts, "expert_tile", lambda *problem: replace(tile(*problem), n=1024, k=512))
+    monkeypatch.setattr(experts, "product_tile", lambda *problem: replace(tile(*problem), n=1024, k=512))
     used = []
     for kernel in (routing.route, experts.fused_experts):
         monkeypatch.setattr(kernel, "reference", _triton_in(layers, kernel, used))

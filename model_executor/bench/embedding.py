@@ -14,8 +14,6 @@ from torch import Tensor
 from model_executor.engine.api import Runner
 from model_executor.types.errors import ConfigError
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
 
 def mixed_texts(vocabulary: list[str], count: int) -> list[str]:
     """Mostly sentences, some paragraphs, and a few that pass MiniLM's length limit. The same every time."""
@@ -23,7 +21,7 @@ def mixed_texts(vocabulary: list[str], count: int) -> list[str]:
     return [" ".join(draw.choices(words, k=min(1 + int(draw.lognormvariate(3.3, 1.0)), 400))) for _ in range(count)]
 
 
-def time_embedding(model: str = MINILM, device: str = "cpu", count: int = 1000, repeats: int = 3) -> dict[str, Any]:
+def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3) -> dict[str, Any]:
     """The best of `repeats` for each, taken in turns. Both start from strings and use their default settings."""
     try:
         from sentence_transformers import SentenceTransformer
@@ -47,10 +45,10 @@ def time_embedding(model: str = MINILM, device: str = "cpu", count: int = 1000, 
                 times[f"{name}cpu_seconds"].append(time.process_time() - cpu)
     best = {name: min(values) for name, values in times.items()}
     return {
-        "model": model,
+        "workload": "embed",
+        "sentence-transformers": best.pop("reference_seconds"),
         "texts": count,
         "threads": torch.get_num_threads(),
         **best,
-        "speedup": best["reference_seconds"] / best["seconds"],
         "largest_difference": (outputs[""] - outputs["reference_"]).abs().max().item(),
     }

@@ -17,6 +17,7 @@ import torch
 
 from model_executor.bench import floor
 from model_executor.bench.accuracy import check_accuracy
+from model_executor.bench.embedding import time_embedding
 from model_executor.bench.http import time_http
 from model_executor.bench.moe_layer import time_moe_layer
 from model_executor.bench.reference import auto_class, model_inputs, random_model, transformers_config
@@ -57,6 +58,8 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
         raise ConfigError("--profile and the moe-layer workload need a GPU.")
     if "startup" in names:
         yield from time_startup(settings)
+    if "embed" in names:
+        yield time_embedding(settings.model, str(device))
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if "moe-layer" in names:
             yield from time_moe_layer(device)
@@ -72,7 +75,8 @@ def _time_model(
     shape = build_model(settings, Checkpoint(settings.model))
     config, generating = shape.config, [name for name in names if name in WORKLOADS]
     _free_memory()
-    accuracy = check_accuracy(settings, config, generating) if generating else {}
+    plain = not settings.quantization and all(weight.itemsize > 1 for weight in shape.parameters())
+    accuracy = check_accuracy(settings, config, generating) if generating and plain else {}
     _free_memory()
     theirs = _time_transformers(settings, config, names, shape.embed_tokens.weight.dtype, device) if baseline else {}
     _free_memory()
@@ -82,9 +86,9 @@ def _time_model(
             if name in SESSIONS:
                 yield row | {"seconds": time_sessions(runner, SESSIONS[name])}
                 continue
-            row |= _timed(partial(_generate, runner), name, config) | {"accuracy": accuracy[name]}
+            row |= _timed(partial(_generate, runner), name, config) | {"accuracy": accuracy.get(name)}
             row["kv_cache_tokens"] = runner._parts.engine.scheduler.pool.total * PAGE_SIZE
-            if device.type == "cuda" and floor.CARD in torch.cuda.get_device_name(device):
+            if plain and device.type == "cuda" and floor.CARD in torch.cuda.get_device_name(device):
                 row["floor"] = floor.floor_seconds(shape, WORKLOADS[name])
             if profile:
                 row["profile"] = kernel_profile(partial(_generate, runner, *requests(name, -1, config)))

@@ -14,7 +14,9 @@ from tqdm import tqdm
 from model_executor.bench.timing import graph_seconds
 from model_executor.kernels.attention import attend
 from model_executor.kernels.backend import Card, card_of, compiling_in_parallel, power_of_two, triton
-from model_executor.kernels.experts import Bank, grouped_product
+from model_executor.kernels.experts import grouped_product
+from model_executor.kernels.packed import Packed, Weight
+from model_executor.kernels.product import NATIVE_FP8, launch_format
 from model_executor.kernels.routing import Gate, route
 from model_executor.kernels.tiles import Tile, expert_load, table_key
 from model_executor.kernels.vector import vector_linear
@@ -78,20 +80,32 @@ def _vector(x: Tensor, weights: Tensor, gated: bool) -> Iterator[Problem]:
 
 
 def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
-    gate = Gate(random(*moe.gate.weight.shape).float(), None)
-    bank = Bank(random(*moe.experts.gate_up.shape), random(*moe.experts.down.shape))
-    (experts, hidden, width), slots = bank.down.shape, moe.rule.top_k + moe.rule.shared
+    def like(weight: Weight) -> Weight:
+        if not isinstance(weight, Packed):
+            return random(*weight.shape)
+        data = random(*weight.data.shape).mul_(1000).abs_().to(weight.data.dtype)
+        return replace(weight, data=data, scales=random(*weight.scales.shape).float() / 100)
+
+    bank, gate = moe.experts.tensors(), Gate(random(*moe.gate.weight.shape).float(), None)
+    gate_up, down = like(bank.gate_up), like(bank.down)
+    (experts, hidden, width), slots = down.shape, moe.rule.top_k + moe.rule.shared
     for rows in (2**power for power in range(1, power_of_two(2 * max_tokens).bit_length())):
         inputs = [random(rows, hidden) * 50 for _ in range(8 if rows <= 16 else 2)]
         routes, load = [route(x, [gate], None, moe.rule) for x in inputs], expert_load(rows, slots, experts)
-        inner, outputs = random(rows * slots, width), random(rows * slots, hidden)
-        for x, out, weight in ((inputs[0], inner, bank.gate_up), (inner, outputs, bank.down)):
-            calls = [partial(grouped_product, x, out, each, [bank], gated=weight is bank.gate_up) for each in routes]
-            key = table_key("experts", *weight.shape[1:])
-            yield Problem(key, load, _fitting(_expert_tiles(load, card), card), partial(_call_all, calls))
+        inner, outputs, kind = random(rows * slots, width), random(rows * slots, hidden), launch_format([down], load)
+        for x, out, weight in ((inputs[0], inner, gate_up), (inner, outputs, down)):
+            calls = [
+                partial(grouped_product, x, out, each, [weight], out is inner, kind == NATIVE_FP8) for each in routes
+            ]
+            key = table_key(kind or "experts", *weight.shape[1:])
+            yield Problem(key, load, _expert_tiles(kind, load, card), partial(_call_all, calls))
 
 
-def _expert_tiles(load: float, card: Card) -> list[Tile]:
+def _expert_tiles(kind: str | None, load: float, card: Card) -> list[Tile]:
+    if kind not in (None, NATIVE_FP8):
+        sizes = [(64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 8, 4)] if load <= 32 else [(128, 8, 3), (256, 8, 3)]
+        rows = {min(max(int(load * times), 16), 128) for times in (2, 4)}
+        return [Tile(m, n, 64, warps, stages) for m in sorted(rows) for n, warps, stages in sizes]
     tiles = []
     if load <= 8:
         tiles += [Tile(16, 32, 128, 4, 4), Tile(16, 32, 256, 4, 3), Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 4)]
@@ -103,7 +117,8 @@ def _expert_tiles(load: float, card: Card) -> list[Tile]:
     if load >= 32:
         tiles += [Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 4)]
         tiles += [Tile(128, 256, 64, 8, 4, persistent=True)]
-    return [replace(tile, tma=card.hopper) for tile in tiles]
+    tiles = [tile for tile in tiles if tile.shared_memory(2) <= card.shared_memory]
+    return [replace(tile, k=tile.k * (2 if kind else 1), tma=card.hopper) for tile in tiles]
 
 
 def _attention(heads: int, kv_heads: int, head_dim: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
@@ -134,7 +149,3 @@ def _attention(heads: int, kv_heads: int, head_dim: int, random: Callable[..., T
 def _call_all(calls: Sequence[Callable[..., object]], tile: Tile) -> None:
     for call in calls:
         call(tile=tile)
-
-
-def _fitting(tiles: list[Tile], card: Card) -> list[Tile]:
-    return [tile for tile in tiles if tile.shared_memory(2) <= card.shared_memory]

@@ -11,7 +11,7 @@ from model_executor.bench.workloads import OVER_HTTP, WORKLOADS
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.types.errors import ConfigError, suggest
 
-NAMES = (*WORKLOADS, *OVER_HTTP, "session1", "session32", "moe-layer", "startup")
+NAMES = (*WORKLOADS, *OVER_HTTP, "session1", "session32", "embed", "moe-layer", "startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(_describe(row), file=table, flush=True)
     if arguments.json:
         print(json.dumps({**report, "results": rows}, indent=2))
-    return 0 if all(row["accuracy"]["passed"] for row in rows if "accuracy" in row) else 1
+    return 0 if all(row["accuracy"]["passed"] for row in rows if row.get("accuracy")) else 1
 
 
 def _describe(row: dict[str, Any]) -> str:
@@ -54,6 +54,8 @@ def _describe(row: dict[str, Any]) -> str:
     if accuracy := row.get("accuracy"):
         ratios = ", ".join(f"{phase} {ratio:.2f}" for phase, ratio in accuracy.items() if phase != "passed")
         line += f"   accuracy {'passed' if accuracy['passed'] else 'FAILED'} ({ratios} of transformers' error)"
+    elif "accuracy" in row:
+        line += "   accuracy not checked: the check is for unquantised weights"
     if phases := row.get("phases"):
         line += "   " + ", ".join(f"{phase} {_duration(seconds)}" for phase, seconds in phases.items())
     for entry in row.get("profile", [])[:16]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from model_executor.kernels.backend import Kernel, card_of, launch, let_next_start, tl, triton, wait
 from model_executor.kernels.tiles import Tile, attention_tile
+from model_executor.kernels.traced import attention_traced
 from model_executor.types.batch import PAGE_SIZE, Sequences, pages_for
 
 _MAX_SPLITS = 64
@@ -62,7 +63,7 @@ def paged_attention_triton(
     return out
 
 
-paged_attention = Kernel(paged_attention_triton, paged_attention_reference)
+paged_attention = Kernel(paged_attention_triton, paged_attention_reference, attention_traced)
 
 
 def attend(
@@ -117,7 +118,7 @@ def _accumulate(
         else:
             page = tl.load(pages_ptr + key // PAGE)
         offsets = (page * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE + column
-        score = tl.dot(q, tl.load(keys_ptr + offsets, inside, 0.0).T, input_precision="ieee")
+        score = tl.dot(q, tl.load(keys_ptr + offsets, inside, 0.0).to(q.dtype).T, input_precision="ieee")
         if EDGE:
             score = tl.where(key[None, :] <= position[:, None], score, -float("inf"))
         if WINDOW is not None:  # Finite, because a row may see no key of its first tiles.
@@ -128,7 +129,7 @@ def _accumulate(
             weight = tl.where(score == -1e30, 0.0, weight)
         decay = tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weight, 1)
-        value = tl.load(values_ptr + offsets, inside, 0.0)
+        value = tl.load(values_ptr + offsets, inside, 0.0).to(q.dtype)
         total = tl.dot(weight.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
     return total, top, mass
 

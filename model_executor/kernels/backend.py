@@ -38,14 +38,22 @@ _compile_only = ContextVar("compile_only", default=False)
 
 @dataclass
 class Kernel(Generic[P, R]):
-    """An operation with two implementations, chosen by where its first argument lives."""
+    """An operation with two implementations, chosen by where its first argument lives.
+
+    Under `torch.export` that argument has a symbolic number of rows. A twin that cannot take one names a stand-in.
+    """
 
     triton: Callable[P, R]
     reference: Callable[P, R]
+    traced: Callable[P, R] | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return (self.triton if first.is_cuda else self.reference)(*args, **kwargs)
+        if first.is_cuda:
+            return self.triton(*args, **kwargs)
+        if self.traced is not None and isinstance(first.shape[0], torch.SymInt):
+            return self.traced(*args, **kwargs)
+        return self.reference(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ class Card:
     processors: int
     shared_memory: int  # bytes that one program may use
     hopper: bool  # or later: tensor descriptors and programmatic dependent launch
+    fp8: bool = False  # whether its tensor cores multiply fp8
 
 
 @cache
@@ -63,7 +72,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card("interpreter", processors=4, shared_memory=96 << 10, hopper=False)
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Card(gpu.name, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper=gpu.major >= 9)
+    hopper, fp8 = gpu.major >= 9, (gpu.major, gpu.minor) >= (8, 9)
+    return Card(gpu.name, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper, fp8)
 
 
 def cdiv(numerator: int, denominator: int) -> int:

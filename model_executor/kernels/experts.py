@@ -13,7 +13,6 @@ from torch import Tensor
 
 from model_executor.kernels.backend import (
     Kernel,
-    TensorDescriptor,
     card_of,
     cdiv,
     launch,
@@ -24,14 +23,17 @@ from model_executor.kernels.backend import (
     wait,
 )
 from model_executor.kernels.linear import linear_reference
+from model_executor.kernels.packed import Weight
+from model_executor.kernels.product import NATIVE_FP8, Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
-from model_executor.kernels.tiles import Tile, expert_tile
-from model_executor.kernels.vector import swiglu_halves, vector_experts, weight_rows
+from model_executor.kernels.tiles import Tile, expert_load, product_tile
+from model_executor.kernels.traced import experts_traced
+from model_executor.kernels.vector import swiglu_halves, vector_experts
 
 
 class Bank(NamedTuple):
-    gate_up: Tensor  # [experts, 2 * width, hidden], gate first
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Weight  # [experts, 2 * width, hidden], gate first
+    down: Weight  # [experts, hidden, width]
     shared: int = 0  # the last so many experts are visited by every token
 
 
@@ -52,82 +54,59 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Te
     (tokens, slots), hidden = routes.weights.shape, x.shape[1]
     if tokens == 1 and len(banks) == 1:
         return vector_experts(x, routes.chosen, routes.weights, *banks[0])
-    problem = (card_of(x.device), x.itemsize, power_of_two(tokens), len(routes.counts), slots)
-    inner = x.new_empty(tokens * slots, max(bank.down.shape[2] for bank in banks))  # in expert order
+    load = expert_load(tokens, slots, len(routes.counts))
+    kind = launch_format([bank.down for bank in banks], load)
+    # Rows are scaled to fp8 as a whole, so there the narrower bank's must not end in garbage.
+    new = x.new_zeros if kind == NATIVE_FP8 and len(banks) > 1 else x.new_empty
+    inner = new(tokens * slots, max(bank.down.shape[2] for bank in banks))  # in expert order
     outputs = x.new_empty(tokens * slots, hidden)  # in visit order
-    grouped_product(x, inner, routes, banks, expert_tile(*problem, *banks[0].gate_up.shape[1:]), gated=True)
-    grouped_product(inner, outputs, routes, banks, expert_tile(*problem, *banks[0].down.shape[1:]), gated=False)
+    for rows, out, weights in ((x, inner, [b.gate_up for b in banks]), (inner, outputs, [b.down for b in banks])):
+        tile = product_tile(card_of(x.device), x.itemsize, kind, load, *weights[0].shape[1:])
+        grouped_product(rows, out, routes, weights, out is inner, kind == NATIVE_FP8, tile)
     out = x.new_empty(tokens, hidden)
     launch(_sum_kernel, (tokens, cdiv(hidden, 512)), outputs, out, SLOTS=slots, HIDDEN=hidden, BLOCK=512, num_warps=2)
     return out
 
 
-fused_experts = Kernel(fused_experts_triton, fused_experts_reference)
+fused_experts = Kernel(fused_experts_triton, fused_experts_reference, experts_traced)
 
 
-def grouped_product(x: Tensor, out: Tensor, routes: Routes, banks: Sequence[Bank], tile: Tile, gated: bool) -> None:
-    """The first product (`gated`) or the second."""
-    weights = [bank.gate_up if gated else bank.down for bank in banks]
+def grouped_product(
+    x: Tensor, out: Tensor, routes: Routes, weights: Sequence[Weight], gated: bool, native_fp8: bool, tile: Tile
+) -> None:
+    """The first product (`gated`) or the second, over each bank's weights [experts, outputs, inputs]."""
     (tokens, slots), experts, halves = routes.weights.shape, len(routes.counts), 2 if gated else 1
-    shapes = [(len(weight), weight.shape[1] // halves, weight.shape[2]) for weight in weights]
-    tma = tile.tma and all(inputs * x.itemsize % 16 == 0 for _, _, inputs in shapes)
-    sources = [
-        TensorDescriptor.from_tensor(weight.view(count * halves, outputs, inputs), [halves, tile.n // halves, tile.k])
-        if tma
-        else weight
-        for weight, (count, outputs, inputs) in zip(weights, shapes, strict=True)
-    ]
+    text, image, *_ = *(operand(weight, halves, tile, native_fp8) for weight in weights), Operand()
+    x, x_scales = rows_to_fp8(x) if native_fp8 else (x, None)
     # However the visits fall, each expert that has any adds at most one partly filled tile.
     row_tiles = min(tokens * slots, (tokens * slots + experts * (tile.m - 1)) // tile.m)
-    programs = row_tiles * max(cdiv(outputs, tile.n // halves) for _, outputs, _ in shapes)
+    programs = row_tiles * cdiv(max(text.outputs, image.outputs), tile.n // halves)
     if tile.persistent:
         programs = min(programs, card_of(x.device).processors)
-    (text, image), (text_shape, image_shape) = (*sources, None)[:2], (*shapes, (0, 0, 0))[:2]
     launch(
-        _experts_kernel, (programs,), x, out, text, image, routes.weights, routes.counts, routes.visits,
-        tokens, *text_shape, *image_shape,
-        X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, HALVES=halves, TMA=tma,
-        EXPERTS_BLOCK=power_of_two(experts),
-        M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+        _experts_kernel, (programs,), x, x_scales, out, routes.weights, routes.counts, routes.visits, tokens,
+        *text, *image, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, HALVES=halves,
+        EXPERTS_BLOCK=power_of_two(experts), M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
 @triton.jit
-def _load_depth(
-    pointers: tl.tensor, depth: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, K: tl.constexpr
-) -> tl.tensor:
-    """Columns [depth, depth + K) of the live rows; only a ragged last step pays for a mask on them."""
-    if INPUTS % K == 0:
-        return tl.load(pointers + depth, live[:, None], 0.0)
-    else:
-        return tl.load(pointers + depth, live[:, None] & (depth + tl.arange(0, K) < INPUTS)[None, :], 0.0)
-
-
-@triton.jit
 def _tile(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, bank: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
-    expert: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    SLOTS: tl.constexpr, HALVES: tl.constexpr, TMA: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
+    bank: tl.tensor, scales_ptr: tl.tensor, expert: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
+    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first M of `rows` visits, which start at `first_row` in expert order, and the outputs from `first`."""
     live, row = tl.arange(0, M) < rows, first_row + tl.arange(0, M)
     visit = tl.load(visits_ptr + tl.arange(0, M), live, 0).to(tl.int64)
-    x_ptrs = x_ptr + (visit // SLOTS if HALVES == 2 else row)[:, None] * X_STRIDE + tl.arange(0, K)[None, :]
-    if not TMA:
-        weight_row = expert.to(tl.int64) * HALVES * OUTPUTS + weight_rows(first, OUTPUTS, HALVES, N)
-        weight_ptrs = bank + weight_row[:, None] * INPUTS + tl.arange(0, K)[None, :]
     if HALVES == 1:
         routing_weight = tl.load(weights_ptr + visit, live, 0.0)
-    product = tl.zeros((M, N), tl.float32)
-    for depth in range(0, INPUTS, K):
-        x = _load_depth(x_ptrs, depth, live, INPUTS, K)
-        if TMA:
-            weight = tl.reshape(bank.load([expert * HALVES, first, depth]), (N, K))
-        else:
-            weight = _load_depth(weight_ptrs, depth, tl.full((N,), True, tl.int1), INPUTS, K)
-        product = tl.dot(x, weight.T, product, input_precision="ieee")
-
+    product = tile_product(
+        x_ptr, x_scales_ptr, visit // SLOTS if HALVES == 2 else row, live, bank, scales_ptr, expert, first,
+        OUTPUTS, INPUTS, FORMAT, GROUP, TMA, X_STRIDE, HALVES, N, K,
+    )  # fmt: skip
     if HALVES == 2:
         result = swiglu_halves(product, M, N)
     else:
@@ -138,10 +117,11 @@ def _tile(
 
 @triton.jit
 def _bank_tiles(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, bank: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
-    counts: tl.tensor, tokens: tl.tensor, work: tl.tensor,
-    FIRST: tl.constexpr, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr, TMA: tl.constexpr,
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
+    counts: tl.tensor, tokens: tl.tensor, work: tl.tensor, bank: tl.tensor, scales_ptr: tl.tensor,
+    FIRST: tl.constexpr, EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
+    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Compute this program's tiles of one bank, from tile `work` on. Returns its first tile of the next bank."""
@@ -163,36 +143,40 @@ def _bank_tiles(
         visits = visits_ptr + expert.to(tl.int64) * tokens + done
         if M >= 128 and rows <= M // 2:  # An expert's last tile is often mostly padding.
             _tile(
-                x_ptr, out_ptr, bank, weights_ptr, visits, expert - FIRST, first_row, rows, first,
-                OUTPUTS, INPUTS, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, TMA, M // 2, N, K,
+                x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits, bank, scales_ptr, expert - FIRST, first_row, rows,
+                first, OUTPUTS, INPUTS, FORMAT, GROUP, TMA, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M // 2, N, K,
             )  # fmt: skip
         else:
             _tile(
-                x_ptr, out_ptr, bank, weights_ptr, visits, expert - FIRST, first_row, rows, first,
-                OUTPUTS, INPUTS, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, TMA, M, N, K,
+                x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits, bank, scales_ptr, expert - FIRST, first_row, rows,
+                first, OUTPUTS, INPUTS, FORMAT, GROUP, TMA, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
             )  # fmt: skip
     return (work + tl.num_programs(0) - total % tl.num_programs(0)) % tl.num_programs(0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _experts_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, text: tl.tensor, image: tl.tensor,
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor,
     weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
-    TEXT: tl.constexpr, TEXT_OUTPUTS: tl.constexpr, TEXT_INPUTS: tl.constexpr,
-    IMAGE: tl.constexpr, IMAGE_OUTPUTS: tl.constexpr, IMAGE_INPUTS: tl.constexpr,
-    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr, TMA: tl.constexpr,
+    text: tl.tensor, text_scales_ptr: tl.tensor, TEXT: tl.constexpr, TEXT_OUTPUTS: tl.constexpr,
+    TEXT_INPUTS: tl.constexpr, TEXT_FORMAT: tl.constexpr, TEXT_GROUP: tl.constexpr, TEXT_TMA: tl.constexpr,
+    image: tl.tensor, image_scales_ptr: tl.tensor, IMAGE: tl.constexpr, IMAGE_OUTPUTS: tl.constexpr,
+    IMAGE_INPUTS: tl.constexpr, IMAGE_FORMAT: tl.constexpr, IMAGE_GROUP: tl.constexpr, IMAGE_TMA: tl.constexpr,
+    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait(OVERLAP)
     counts = tl.load(counts_ptr + tl.arange(0, EXPERTS_BLOCK), tl.arange(0, EXPERTS_BLOCK) < TEXT + IMAGE, 0)
     work = _bank_tiles(
-        x_ptr, out_ptr, text, weights_ptr, visits_ptr, counts, tokens, tl.program_id(0),
-        0, TEXT, TEXT_OUTPUTS, TEXT_INPUTS, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, TMA, M, N, K,
+        x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits_ptr, counts, tokens, tl.program_id(0), text, text_scales_ptr,
+        0, TEXT, TEXT_OUTPUTS, TEXT_INPUTS, TEXT_FORMAT, TEXT_GROUP, TEXT_TMA,
+        X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
     )  # fmt: skip
     if IMAGE:
         _bank_tiles(
-            x_ptr, out_ptr, image, weights_ptr, visits_ptr, counts, tokens, work,
-            TEXT, IMAGE, IMAGE_OUTPUTS, IMAGE_INPUTS, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, TMA, M, N, K,
+            x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits_ptr, counts, tokens, work, image, image_scales_ptr,
+            TEXT, IMAGE, IMAGE_OUTPUTS, IMAGE_INPUTS, IMAGE_FORMAT, IMAGE_GROUP, IMAGE_TMA,
+            X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
         )  # fmt: skip
     let_next_start(OVERLAP)
 

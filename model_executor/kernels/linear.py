@@ -1,4 +1,4 @@
-"""Dense products, with SwiGLU fused in. One row goes through our kernel; from two on, cuBLAS is faster."""
+"""Dense products, with SwiGLU fused in. Plain weights go to cuBLAS from two rows on, where it is faster."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, cdiv, launch, let_next_start, tl, triton, wait
-from model_executor.kernels.vector import vector_linear
+from model_executor.kernels.backend import Kernel, card_of, cdiv, launch, let_next_start, tl, triton, wait
+from model_executor.kernels.packed import Packed, Weight
+from model_executor.kernels.product import NATIVE_FP8, launch_format, operand, rows_to_fp8, tile_product
+from model_executor.kernels.tiles import expert_load, product_tile
+from model_executor.kernels.traced import linear_traced
+from model_executor.kernels.vector import swiglu_halves, vector_linear, weight_rows
 
 _UPCAST_ROWS = 6  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
 
 
-def linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Tensor:
+def linear_reference(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Tensor:
     """x [rows, inputs] times weight [outputs, inputs]. If `gated`, the halves of that become silu(gate) * up."""
-    if len(x) >= _UPCAST_ROWS and x.is_cpu and not _cpu_multiplies(x.dtype):
-        y = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+    if isinstance(weight, Packed) or (len(x) >= _UPCAST_ROWS and x.is_cpu and not _cpu_multiplies(x.dtype)):
+        exact = weight.unpack(torch.float32) if isinstance(weight, Packed) else weight.float()
+        y = F.linear(x.float(), exact, None if bias is None else bias.float())
     else:
         y = F.linear(x, weight, bias)
     if gated:
@@ -36,9 +41,11 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     )
 
 
-def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Tensor:
+def linear_triton(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Tensor:
     if len(x) == 1:
         return vector_linear(x, weight, bias, gated)
+    if isinstance(weight, Packed):
+        return _packed_linear(x.contiguous(), weight, bias, 2 if gated else 1)
     y = F.linear(x, weight, bias)
     if not gated:
         return y
@@ -48,7 +55,42 @@ def linear_triton(x: Tensor, weight: Tensor, bias: Tensor | None = None, gated: 
     return out
 
 
-linear = Kernel(linear_triton, linear_reference)
+linear = Kernel(linear_triton, linear_reference, linear_traced)
+
+
+def _packed_linear(x: Tensor, weight: Packed, bias: Tensor | None, halves: int) -> Tensor:
+    rows, load = len(x), expert_load(len(x), 1, 1)
+    kind, out = launch_format([weight], load), x.new_empty(rows, len(weight) // halves)
+    tile = product_tile(card_of(x.device), x.itemsize, kind, load, *weight.shape)
+    x, x_scales = rows_to_fp8(x) if kind == NATIVE_FP8 else (x, None)
+    launch(
+        _packed_linear_kernel, (cdiv(out.shape[1], tile.n // halves), cdiv(rows, tile.m)), x, x_scales, bias, out, rows,
+        *operand(weight, halves, tile, kind == NATIVE_FP8),
+        HALVES=halves, M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _packed_linear_kernel(
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor,
+    source: tl.tensor, scales_ptr: tl.tensor, MATRICES: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
+    HALVES: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    wait(OVERLAP)
+    first, row = tl.program_id(0) * (N // HALVES), tl.program_id(1).to(tl.int64) * M + tl.arange(0, M)
+    product = tile_product(
+        x_ptr, x_scales_ptr, row, row < rows, source, scales_ptr, tl.program_id(2), first,
+        OUTPUTS, INPUTS, FORMAT, GROUP, TMA, INPUTS, HALVES, N, K,
+    )  # fmt: skip
+    let_next_start(OVERLAP)
+    if bias_ptr is not None:
+        product += tl.load(bias_ptr + weight_rows(first, OUTPUTS, HALVES, N)).to(tl.float32)[None, :]
+    if HALVES == 2:
+        product = swiglu_halves(product, M, N)
+    column = first + tl.arange(0, N // HALVES)[None, :]
+    tl.store(out_ptr + row[:, None] * OUTPUTS + column, product, (row < rows)[:, None] & (column < OUTPUTS))
 
 
 @triton.jit

@@ -72,6 +72,18 @@ class Packed:
 Weight = Tensor | Packed
 
 
+def storage(weight: Weight) -> tuple[Tensor, Tensor | None, str | None, int | None]:
+    """The data, scales, format and group that a kernel takes. fp8 goes as int8, which every card can load."""
+    if isinstance(weight, Tensor):
+        return weight, None, None, None
+    return (
+        weight.data.view(torch.int8) if weight.format == "fp8" else weight.data,
+        weight.scales,
+        weight.format,
+        weight.group,
+    )
+
+
 def _fp8_values(data: Tensor) -> Tensor:
     """A CPU converts fp8 one value at a time. Its bits, moved, are a float16 that is 256 times too small."""
     bits = data.view(torch.int8).short()
@@ -79,14 +91,48 @@ def _fp8_values(data: Tensor) -> Tensor:
 
 
 @triton.jit
-def _nibbles(values: tl.tensor, zero: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Converting integers is slow, so they are written into the last bits of a float whose step is 1."""
-    if DTYPE == tl.float32:
-        return (values.to(DTYPE) - zero.to(DTYPE)) * scale
+def unpack_bytes(data: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """int8 or fp8, unscaled."""
+    if FORMAT == "fp8" and DTYPE == tl.bfloat16:  # Its bits, moved, are a bfloat16 that is 2**120 times too small.
+        small = tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b;
+                 prmt.b32 a, $2, 0, 0x9180;  shl.b32 a, a, 4;  and.b32 $0, a, 0x87F087F0;
+                 prmt.b32 b, $2, 0, 0xB3A2;  shl.b32 b, b, 4;  and.b32 $1, b, 0x87F087F0; }""",
+            "=r,=r,r", [data], dtype=tl.bfloat16, is_pure=True, pack=4,
+        )  # fmt: skip
+        return small * tl.full((), 2.0**120, DTYPE)
+    elif FORMAT == "fp8":  # as in `_fp8_values`
+        return (((data.to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True) * 256).to(DTYPE)
+    elif tl.float32 == DTYPE:
+        return (data.to(tl.int32) + 0x4B400000).to(DTYPE, bitcast=True) - 12582912.0  # as in `unpack_pairs`
     else:
-        BASE: tl.constexpr = 0x4300 if DTYPE == tl.bfloat16 else 0x6400  # 128 and 1024
-        shifted_zero = (zero.to(tl.int16) | BASE).to(DTYPE, bitcast=True)
-        return ((values.to(tl.int16) | BASE).to(DTYPE, bitcast=True) - shifted_zero) * scale.to(DTYPE)
+        return data.to(DTYPE)
+
+
+@triton.jit
+def unpack_pairs(pairs: tl.tensor, marked_scale: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """int4: the scaled weights in the low halves of the bytes, and those in the high halves.
+
+    Converting integers is slow, so they are written into the last bits of a float whose step is 1.
+    """
+    BITS: tl.constexpr = tl.int32 if DTYPE == tl.float32 else tl.int16
+    BASE: tl.constexpr = 0x4B000000 if DTYPE == tl.float32 else 0x4300 if DTYPE == tl.bfloat16 else 0x6400
+    if DTYPE == tl.bfloat16:  # The same as below, two values an instruction, which the compiler does not find.
+        low, high = tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b;
+                 prmt.b32 a, $4, 0, 0x4140;                       prmt.b32 b, $4, 0, 0x4342;
+                 lop3.b32 $0, a, 0x000F000F, 0x43004300, 0xEA;    lop3.b32 $1, b, 0x000F000F, 0x43004300, 0xEA;
+                 shr.u32 a, a, 4;                                 shr.u32 b, b, 4;
+                 lop3.b32 $2, a, 0x000F000F, 0x43004300, 0xEA;    lop3.b32 $3, b, 0x000F000F, 0x43004300, 0xEA; }""",
+            "=r,=r,=r,=r,r", [pairs], dtype=(tl.bfloat16, tl.bfloat16), is_pure=True, pack=4,
+        )  # fmt: skip
+    else:
+        low = ((pairs & 15).to(BITS) | BASE).to(DTYPE, bitcast=True)
+        high = ((pairs >> 4).to(BITS) | BASE).to(DTYPE, bitcast=True)
+    marked = marked_scale.to(tl.int32, bitcast=True)
+    zero = ((marked & 15).to(BITS) | BASE).to(DTYPE, bitcast=True)
+    scale = (marked & -16).to(tl.float32, bitcast=True).to(DTYPE)
+    return (low - zero) * scale, (high - zero) * scale
 
 
 @triton.jit
@@ -103,7 +149,7 @@ def packed_product(
     x_ptrs: tl.tensor, live: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, weight_row: tl.tensor,
     INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Rows x_ptrs [M] times the packed rows weight_row [N] -> [M, N]. fp8 data is passed as int8.
+    """Rows x_ptrs [M] times the packed rows weight_row [N] -> [M, N].
 
     The weights are the left operand, because that one may stay in the registers where it was unpacked.
     """
@@ -116,19 +162,15 @@ def packed_product(
             scale = tl.load(scales_ptr + weight_row * STEPS + step)[:, None]
         if FORMAT == "int4":
             pairs = tl.load(data_ptr + (weight_row[:, None] * STEPS + step) * (K // 2) + tl.arange(0, K // 2)[None, :])
-            marked = scale.to(tl.int32, bitcast=True)
-            zero, scale = marked & 15, (marked & -16).to(tl.float32, bitcast=True)
-            x = _columns(x_ptrs, live, step * K, INPUTS, K // 2)
-            product = tl.dot(_nibbles(pairs & 15, zero, scale, DTYPE), x, product, input_precision="ieee")
+            low, high = unpack_pairs(pairs, scale, DTYPE)
+            product = tl.dot(low, _columns(x_ptrs, live, step * K, INPUTS, K // 2), product, input_precision="ieee")
             x = _columns(x_ptrs, live, step * K + K // 2, INPUTS, K // 2)
-            product = tl.dot(_nibbles(pairs >> 4, zero, scale, DTYPE), x, product, input_precision="ieee")
+            product = tl.dot(high, x, product, input_precision="ieee")
         else:
             column = step * K + tl.arange(0, K)[None, :]
             pointers = data_ptr + weight_row[:, None] * INPUTS + column
             weight = tl.load(pointers) if INPUTS % K == 0 else tl.load(pointers, column < INPUTS, 0)
-            if FORMAT == "fp8":  # As in `_fp8_values`, which also works on cards that know no fp8.
-                weight = ((weight.to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True) * 256
-            weight = weight.to(DTYPE)
+            weight = unpack_bytes(weight, FORMAT, DTYPE)
             if GROUP is not None:
                 weight *= scale.to(DTYPE)
             product = tl.dot(weight, _columns(x_ptrs, live, step * K, INPUTS, K), product, input_precision="ieee")

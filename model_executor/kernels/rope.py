@@ -54,8 +54,9 @@ def rotate_reference(
         qkv[:, : heads + kv_heads] = x
     else:
         qkv[:, :heads] = x[:, :heads]
-        cache.keys[cache.slots] = x[:, heads:].to(qkv.dtype)
-        cache.values[cache.slots] = qkv[:, heads + kv_heads :]
+        for target, rows in ((cache.keys, x[:, heads:]), (cache.values, qkv[:, heads + kv_heads :])):
+            # An fp8 cache saturates, as a GPU's conversion does.
+            target[cache.slots] = (rows.clamp(-448, 448) if target.itemsize == 1 else rows).to(target.dtype)
 
 
 def rotate_triton(

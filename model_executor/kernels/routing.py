@@ -58,7 +58,7 @@ def route_reference(
 
     Given `cache_slots`, the gates' tallies count the tokens outside the scratch page: padding and dummies are in it.
     """
-    tokens, routed = len(x), len(gates[0].weight)
+    tokens, routed = x.shape[0], len(gates[0].weight)
     weights, chosen = _choose(x, gates[0], rule)
     if token_types is not None:
         image_weights, image_chosen = _choose(x, gates[1], rule)
@@ -135,7 +135,14 @@ def route_triton(
     return routes
 
 
-route = Kernel(route_triton, route_reference)
+def route_traced(
+    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, cache_slots: Tensor | None = None
+) -> Routes:
+    """An exported program keeps no tally."""
+    return route_reference(x, gates, token_types, rule)
+
+
+route = Kernel(route_triton, route_reference, route_traced)
 
 
 @triton.jit

@@ -42,8 +42,8 @@ def user_table() -> Path:
 
 
 def expert_load(rows: int, slots: int, experts: int) -> float:
-    """The rows that an expert gets on average, rounded up to a power of two."""
-    return 2.0 ** math.ceil(math.log2(rows * slots / experts))
+    """The rows that an expert gets on average, with both rounded up to a power of two."""
+    return 2.0 ** math.ceil(math.log2(power_of_two(rows) * slots / experts))
 
 
 def table_key(operation: str, *shape: int) -> str:
@@ -51,26 +51,33 @@ def table_key(operation: str, *shape: int) -> str:
 
 
 @cache
-def vector_tile(card: Card, itemsize: int, outputs: int, inputs: int, at_least: int = 2) -> Tile:
+def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int = 2) -> Tile:
     """For one row. A program holds n whole weight rows in registers, which limits it to about 32 KiB."""
-    n = max(min(32768 // power_of_two(inputs * itemsize), 8), at_least)
-    warps = min(max(power_of_two(n * inputs * itemsize) // 8192, 4), 16)
-    rule = Tile(1, n, min(256 * warps // n, power_of_two(inputs)), warps, stages=1)
-    measured = _measured(card, itemsize, table_key("vector", outputs, inputs), 1)
-    return measured if measured and measured.n >= at_least else rule
+    row_bytes = inputs * bits // 8
+    n = max(min(32768 // power_of_two(row_bytes), 8), at_least)
+    warps = min(max(power_of_two(n * row_bytes) // 8192, 4), 16)
+    k = min(warps * 32 * (128 // min(bits, 16)) // n, power_of_two(inputs))  # 16 bytes a thread
+    measured = _measured(card, bits // 8, table_key("vector", outputs, inputs), 1)
+    return measured if measured and measured.n >= at_least else Tile(1, n, k if bits >= 16 else max(k, 128), warps, 1)
 
 
 @cache
-def expert_tile(card: Card, itemsize: int, rows: int, experts: int, slots: int, outputs: int, inputs: int) -> Tile:
-    """For a grouped product in which each of `rows` tokens visits `slots` of the experts."""
-    load = expert_load(rows, slots, experts)
-    if load <= 8:
+def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outputs: int, inputs: int) -> Tile:
+    """For matrices in the format `kind` that each meet `load` rows. Packed ones go by their groups, and ignore k."""
+    if kind == "native-fp8":
+        large = load > 64 and card.hopper
+        rule = Tile(128, 256, 128, 8, 4, tma=True) if large else Tile(64, 128, 128, 4, 3, tma=card.hopper)
+    elif kind is not None:
+        large = load > 64 and card.hopper
+        rule = Tile(128, 128, 64, 8, 3) if large else Tile(min(max(int(2 * load), 16), 64), 64, 64, 4, 3)
+    elif load <= 8:
         rule = Tile(16, 64, 128, warps=4, stages=3)
     elif load <= 64:
         rule = Tile(64, 128, 64, warps=4, stages=3, tma=card.hopper)
     else:
         rule = Tile(128, 256, 64, warps=8, stages=4, tma=card.hopper)
-    return _measured(card, itemsize, table_key("experts", outputs, inputs), load) or _fit(rule, card, itemsize, inputs)
+    measured = _measured(card, itemsize, table_key(kind or "experts", outputs, inputs), load)
+    return measured or _fit(rule, card, 1 if kind == "native-fp8" else itemsize, inputs)
 
 
 @cache
@@ -93,7 +100,7 @@ def _fit(tile: Tile, card: Card, itemsize: int, inputs: int) -> Tile:
     """Shrink a tile to the card's shared memory, and to the registers that float32 needs without tensor cores."""
     if itemsize == 4:
         tile = Tile(min(tile.m, 32), min(tile.n, 64), 32, warps=4, stages=2)
-    tile = replace(tile, k=min(tile.k, max(power_of_two(inputs), 16)))
+    tile = replace(tile, k=min(tile.k, max(power_of_two(inputs), 32)))
     while tile.shared_memory(itemsize) > card.shared_memory:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, k=tile.k // 2)
     return tile

@@ -9,37 +9,43 @@ from __future__ import annotations
 from torch import Tensor
 
 from model_executor.kernels.backend import card_of, cdiv, launch, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.packed import Packed, Weight, storage, unpack_bytes, unpack_pairs
 from model_executor.kernels.tiles import Tile, vector_tile
 
 
-def vector_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile | None = None) -> Tensor:
+def vector_linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool, tile: Tile | None = None) -> Tensor:
     """`linear` for x [1, inputs]."""
     halves = 2 if gated else 1
     outputs, inputs = len(weight) // halves, weight.shape[1]
-    out, tile = x.new_empty(1, outputs), tile or vector_tile(card_of(x.device), x.itemsize, *weight.shape)
+    out, tile = x.new_empty(1, outputs), tile or _tile(x, weight)
     launch(
-        _linear_kernel, (cdiv(outputs, tile.n // halves),), x.contiguous(), weight, bias, out,
+        _linear_kernel, (cdiv(outputs, tile.n // halves),), x.contiguous(), bias, out, *storage(weight),
         OUTPUTS=outputs, INPUTS=inputs, HALVES=halves, N=tile.n, K=tile.k, num_warps=tile.warps,
     )  # fmt: skip
     return out
 
 
-def vector_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, shared: int) -> Tensor:
+def vector_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Weight, down: Weight, shared: int) -> Tensor:
     """`fused_experts` for one token and one bank, in two launches. The last `shared` of `chosen` need no router."""
     (experts, hidden, width), slots = down.shape, chosen.shape[1]
     inner, out = x.new_empty(slots, width), x.new_empty(1, hidden)
-    tile = vector_tile(card_of(x.device), x.itemsize, 2 * width, hidden)
+    tile = _tile(x, gate_up)
     launch(
-        _up_kernel, (cdiv(width, tile.n // 2), slots), x, gate_up, chosen, inner,
+        _up_kernel, (cdiv(width, tile.n // 2), slots), x, chosen, inner, *storage(gate_up),
         EXPERTS=experts, SHARED=shared, WIDTH=width, HIDDEN=hidden, N=tile.n, K=tile.k, num_warps=tile.warps,
     )  # fmt: skip
     block = power_of_two(slots)
-    tile = vector_tile(card_of(x.device), x.itemsize, hidden, width, at_least=block)
+    tile = _tile(x, down, at_least=block)
     launch(
-        _down_kernel, (cdiv(hidden, tile.n // block),), inner, down, chosen, weights, out,
+        _down_kernel, (cdiv(hidden, tile.n // block),), inner, chosen, weights, out, *storage(down),
         SLOTS=slots, SLOTS_BLOCK=block, WIDTH=width, HIDDEN=hidden, N=tile.n, K=tile.k, num_warps=tile.warps,
     )  # fmt: skip
     return out
+
+
+def _tile(x: Tensor, weight: Weight, at_least: int = 2) -> Tile:
+    bits = (4 if weight.format == "int4" else 8) if isinstance(weight, Packed) else 8 * weight.itemsize
+    return vector_tile(card_of(x.device), bits, *weight.shape[-2:], at_least)
 
 
 @triton.jit
@@ -77,8 +83,54 @@ def dot_rows(
 
 
 @triton.jit
+def _dot_packed_rows(
+    x_ptrs: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`dot_rows` for packed weights, on blocks of [rows, groups, a group's bytes]."""
+    SIZE: tl.constexpr = 128 if GROUP is None else GROUP
+    BYTES: tl.constexpr = SIZE // 2 if FORMAT == "int4" else SIZE
+    GROUPS: tl.constexpr = (INPUTS + SIZE - 1) // SIZE
+    STRIDE: tl.constexpr = GROUPS * BYTES if FORMAT == "int4" else INPUTS
+    AT_ONCE: tl.constexpr = K // SIZE
+    group, byte, rows = tl.arange(0, AT_ONCE)[None, :, None], tl.arange(0, BYTES)[None, None, :], row[:, None, None]
+    blocks = ()  # type: tuple
+    for first in tl.static_range(0, GROUPS, AT_ONCE):
+        offset = (first + group) * BYTES + byte
+        data = tl.load(data_ptr + rows * STRIDE + offset, offset < STRIDE, 0, eviction_policy="evict_first")
+        place = rows + 0 * group if GROUP is None else rows * GROUPS + tl.minimum(first + group, GROUPS - 1)
+        blocks = blocks + (data, tl.load(scales_ptr + place))
+    wait(OVERLAP)
+    let_next_start(OVERLAP)
+    product = tl.zeros((row.shape[0], AT_ONCE, BYTES), tl.float32)
+    x_ptrs = tl.broadcast_to(x_ptrs, row.shape)[:, None, None]
+    for first in tl.static_range(0, GROUPS, AT_ONCE):
+        data, scale = blocks[first // AT_ONCE * 2], blocks[first // AT_ONCE * 2 + 1]
+        column = (first + group) * SIZE + byte
+        if FORMAT == "int4":
+            weight, high = unpack_pairs(data, scale, tl.float32)
+            product += high * tl.load(x_ptrs + column + BYTES, column + BYTES < INPUTS, 0.0).to(tl.float32)
+        else:
+            weight = unpack_bytes(data, FORMAT, tl.float32) * scale
+        product += weight * tl.load(x_ptrs + column, column < INPUTS, 0.0).to(tl.float32)
+    return tl.sum(tl.sum(product, 2), 1)
+
+
+@triton.jit
+def _dot_any_rows(
+    x_ptrs: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if FORMAT is None:
+        return dot_rows(x_ptrs, data_ptr + row * INPUTS, INPUTS, K, OVERLAP)
+    else:
+        return _dot_packed_rows(x_ptrs, data_ptr, scales_ptr, row, FORMAT, GROUP, INPUTS, K, OVERLAP)
+
+
+@triton.jit
 def _linear_kernel(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    x_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, FORMAT: tl.constexpr, GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HALVES: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,7 +138,7 @@ def _linear_kernel(
     row = weight_rows(first, OUTPUTS, HALVES, N).to(tl.int64)
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + row)
-    product = dot_rows(x_ptr + tl.arange(0, 1), weight_ptr + row * INPUTS, INPUTS, K, OVERLAP)
+    product = _dot_any_rows(x_ptr + tl.arange(0, 1), data_ptr, scales_ptr, row, FORMAT, GROUP, INPUTS, K, OVERLAP)
     if bias_ptr is not None:
         product += bias.to(tl.float32)
     if HALVES == 2:
@@ -97,7 +149,8 @@ def _linear_kernel(
 
 @triton.jit
 def _up_kernel(
-    x_ptr: tl.tensor, gate_up_ptr: tl.tensor, chosen_ptr: tl.tensor, inner_ptr: tl.tensor,
+    x_ptr: tl.tensor, chosen_ptr: tl.tensor, inner_ptr: tl.tensor,
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, FORMAT: tl.constexpr, GROUP: tl.constexpr,
     EXPERTS: tl.constexpr, SHARED: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -108,14 +161,15 @@ def _up_kernel(
         expert = tl.load(chosen_ptr + slot)
     first = tl.program_id(0) * (N // 2)
     row = expert.to(tl.int64) * 2 * WIDTH + weight_rows(first, WIDTH, 2, N)
-    product = dot_rows(x_ptr + tl.arange(0, 1), gate_up_ptr + row * HIDDEN, HIDDEN, K, OVERLAP)
+    product = _dot_any_rows(x_ptr + tl.arange(0, 1), data_ptr, scales_ptr, row, FORMAT, GROUP, HIDDEN, K, OVERLAP)
     column = first + tl.arange(0, N // 2)[None, :]
     tl.store(inner_ptr + slot * WIDTH + column, swiglu_halves(product, 1, N), column < WIDTH)
 
 
 @triton.jit
 def _down_kernel(
-    inner_ptr: tl.tensor, down_ptr: tl.tensor, chosen_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor,
+    inner_ptr: tl.tensor, chosen_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor,
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, FORMAT: tl.constexpr, GROUP: tl.constexpr,
     SLOTS: tl.constexpr, SLOTS_BLOCK: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -126,7 +180,7 @@ def _down_kernel(
     # This kernel starts only after the up kernel has waited for the routes, so they may be read early, past L1.
     expert = tl.load(chosen_ptr + slot, cache_modifier=".cg").to(tl.int64)
     row = expert * HIDDEN + tl.minimum(first + index // SLOTS_BLOCK, HIDDEN - 1)
-    product = dot_rows(inner_ptr + slot * WIDTH, down_ptr + row * WIDTH, WIDTH, K, OVERLAP)
+    product = _dot_any_rows(inner_ptr + slot * WIDTH, data_ptr, scales_ptr, row, FORMAT, GROUP, WIDTH, K, OVERLAP)
     product = tl.where(index % SLOTS_BLOCK < SLOTS, product * tl.load(weights_ptr + slot), 0.0)
     column = first + tl.arange(0, COLUMNS)
     tl.store(out_ptr + column, tl.sum(tl.reshape(product, (COLUMNS, SLOTS_BLOCK)), 1), column < HIDDEN)

@@ -14,11 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from model_executor.kernels import attention, backend, experts, linear, norm, rope, routing, sampling, vector
+from model_executor.kernels import attention, backend, experts, linear, norm, product, rope, routing, sampling, vector
+from model_executor.kernels.packed import Packed
 from model_executor.types.batch import Sequences
 
 CARDS = {
-    90: backend.Card("NVIDIA H100 80GB HBM3", 132, 227 << 10, hopper=True),
+    90: backend.Card("NVIDIA H100 80GB HBM3", 132, 227 << 10, hopper=True, fp8=True),
     86: backend.Card("a card with little shared memory", 82, 99 << 10, hopper=False),
 }
 
@@ -45,6 +46,29 @@ def launch_everything(dtype, tokens):
         experts.fused_experts.triton(x, routes, banks[:count])
 
 
+def launch_packed(tokens, formats, fp8_cache):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def packed(dtype, *shape):
+        group = 128 if dtype == torch.uint8 else None
+        data = empty(*shape[:-1], shape[-1] // (2 if group else 1), dtype=dtype)
+        return Packed(
+            data, empty(*shape[:-1], shape[-1] // (group or shape[-1]), dtype=torch.float32), shape[-1], group
+        )
+
+    x, ints = empty(tokens, 2560), empty(tokens, dtype=torch.int32)
+    banks = [experts.Bank(packed(dtype, 64, 3072, 2560), packed(dtype, 64, 2560, 1536)) for dtype in formats]
+    gates = [routing.Gate(empty(64, 2560, dtype=torch.float32), None)] * len(banks)
+    routes = routing.route.triton(x, gates, ints if len(banks) > 1 else None, routing.Rule(6, 0, None))
+    experts.fused_experts.triton(x, routes, banks)
+    linear.linear.triton(x, packed(formats[0], 3584, 2560))
+    if fp8_cache:
+        qkv, cache = empty(tokens, 28, 128), empty(64, 4, 128, dtype=torch.float8_e4m3fn)
+        rope.rotate.triton(qkv, 20, None, None, rope.CacheWrite(cache, cache, ints))
+        attention.paged_attention.triton(qkv[:, :20], cache, cache, Sequences(*[ints] * 4, int(tokens == 1)), 0.1)
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -65,7 +89,7 @@ def pretend(capability):
 
 
 def compiled_kernels():
-    for module in (attention, experts, linear, norm, rope, routing, sampling, vector):
+    for module in (attention, experts, linear, norm, product, rope, routing, sampling, vector):
         for name, function in vars(module).items():
             if name.endswith("_kernel"):
                 yield from function.device_caches[0][0].values()
@@ -76,4 +100,14 @@ if __name__ == "__main__":
     with backend.compiling_in_parallel():
         for dtype, tokens in [(torch.bfloat16, 1), (torch.bfloat16, 8192), (torch.float32, 8192)]:
             launch_everything(dtype, tokens)
+        fp8, int8, int4 = torch.float8_e4m3fn, torch.int8, torch.uint8
+        for tokens, formats in [
+            (1, [int4]),
+            (1, [fp8]),
+            (32, [int8]),
+            (32, [int4]),
+            (8192, [fp8]),
+            (8192, [fp8, int4]),
+        ]:
+            launch_packed(tokens, formats, fp8_cache=CARDS[int(sys.argv[1])].fp8)
     print(json.dumps([resources(kernel) for kernel in compiled_kernels()]))

@@ -40,7 +40,7 @@ def on(request, monkeypatch):
     def poisoned(self, *size, new_empty=torch.Tensor.new_empty, **options):
         """Fresh memory often holds zeros, which would hide a row that no program wrote."""
         tensor = new_empty(self, *size, **options)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     return Place(device, getattr(torch, dtype))

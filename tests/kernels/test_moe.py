@@ -76,7 +76,7 @@ def test_most_experts_are_empty(on, tokens):
 def test_tensor_descriptors_and_persistent_programs(on, tile, monkeypatch):
     if tile.tma and on.device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this card has no tensor descriptors")
-    monkeypatch.setattr(experts, "expert_tile", lambda *_: tile)
+    monkeypatch.setattr(experts, "product_tile", lambda *_: tile)
     types = on.ints(torch.rand(530) < 0.5)
     check(on, on.randn(530, 72), *layer(on, 72, [(3, 40), (4, 24)], shared=1), types, Rule(1, 1, 1e-12))
 

@@ -1,0 +1,113 @@
+"""Products over packed weights, and attention over an fp8 cache, against the same values unpacked."""
+
+import pytest
+import torch
+
+from model_executor.kernels.attention import paged_attention
+from model_executor.kernels.backend import card_of
+from model_executor.kernels.experts import Bank, fused_experts
+from model_executor.kernels.linear import linear
+from model_executor.kernels.packed import Packed
+from model_executor.kernels.product import NATIVE_FP8, launch_format
+from model_executor.kernels.rope import CacheWrite, rotate
+from model_executor.kernels.routing import Gate, Rule, route
+from model_executor.kernels.tiles import expert_load
+from tests.kernels.test_attention import problem
+
+FP8 = torch.float8_e4m3fn
+#: Where fp8 also rounds the inputs, to three bits, the RMS error of one product is about 2.7%, and of an expert 5%.
+NATIVE_TOLERANCE = 0.06
+
+
+def weights(on, kind, *shape):
+    """A packed matrix, and its values worked out apart from `unpack`."""
+    if kind is None:
+        plain = on.randn(*shape, scale=shape[-1] ** -0.5)
+        return plain, plain.float()
+    name, _, size = kind.partition("/")
+    inputs, group = shape[-1], int(size) if size else None
+    groups = -(-inputs // (group or inputs))
+    spread = {"int4": 6, "int8": 70, "fp8": 100}[name] * inputs**0.5
+    scales = ((torch.rand(*shape[:-1], groups, device=on.device) + 0.5) / spread).bfloat16().float()
+
+    def for_each_input(tensor):
+        return tensor.repeat_interleave(group or inputs, -1)[..., :inputs]
+
+    if name == "int4":
+        values, zeros = (torch.randint(16, size, device=on.device, dtype=torch.int8) for size in (shape, scales.shape))
+        return Packed.from_int4(values, scales, zeros, group), (values - for_each_input(zeros)) * for_each_input(scales)
+    if name == "int8":
+        data = torch.randint(-128, 128, shape, device=on.device, dtype=torch.int8)
+    else:
+        data = on.randn(*shape, scale=100, dtype=torch.float32).clamp_(-448, 448).to(FP8)
+    return Packed(data, scales, inputs, group), data.float() * for_each_input(scales)
+
+
+def assert_close(on, actual, expected, native):
+    if native:
+        assert (actual - expected).norm() < NATIVE_TOLERANCE * expected.norm()
+    else:
+        on.assert_close(actual, expected.to(on.dtype))
+
+
+def test_every_fp8_value_unpacks_as_torch_converts_it():
+    data = torch.arange(256, dtype=torch.uint8).view(FP8)
+    data = data[data.float().isfinite()][None]
+    assert torch.equal(Packed(data, torch.ones(1, 1), 254).unpack(torch.float32), data.float())
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8", "fp8/128", "int4/128", "int4/32"])
+@pytest.mark.parametrize(("rows", "inputs", "gated"), [(1, 300, True), (3, 256, False), (70, 200, True)])
+def test_linear(on, kind, rows, inputs, gated):
+    (packed, exact), x, bias = weights(on, kind, 44, inputs), on.randn(rows, inputs), on.randn(44)
+    assert torch.equal(packed.unpack(torch.float32), exact)
+    native = launch_format([packed], expert_load(rows, 1, 1)) == NATIVE_FP8
+    expected = linear.reference(x.float(), exact, bias.float(), gated)
+    assert_close(on, linear.triton(x, packed, bias, gated), expected, native)
+
+
+def check_experts(on, kinds, hidden, widths, experts, top_k, all_tokens):
+    gates, banks, exact = [], [], []
+    for kind, width, shared in zip(kinds, widths, (2, 0), strict=False):
+        gates.append(Gate(on.randn(experts, hidden, scale=hidden**-0.5, dtype=torch.float32), None))
+        both = (
+            weights(on, kind, experts + shared, 2 * width, hidden),
+            weights(on, kind, experts + shared, hidden, width),
+        )
+        banks.append(Bank(both[0][0], both[1][0], shared))
+        exact.append(Bank(both[0][1], both[1][1], shared))
+    for tokens in all_tokens:
+        x, types = on.randn(tokens, hidden), on.ints(torch.rand(tokens) < 0.5) if len(kinds) > 1 else None
+        routes = route.reference(x, gates, types, Rule(top_k, 2, 1e-12))
+        load = expert_load(tokens, top_k + 2, len(routes.counts))
+        native = launch_format([bank.down for bank in banks], load) == NATIVE_FP8
+        assert_close(
+            on, fused_experts.triton(x, routes, banks), fused_experts.reference(x.float(), routes, exact), native
+        )
+
+
+@pytest.mark.parametrize(
+    "kinds", [["int8"], ["int4/128"], ["fp8", "int4/128"], [None, "int8"], ["fp8", "fp8"]], ids=str
+)
+def test_experts(on, kinds):
+    check_experts(on, kinds, 40, (24, 16), 3, 1, (1, 9) if on.device == "cpu" else (1, 9, 300))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("kinds", [["int8"], ["fp8"], ["int4/128"], ["fp8/128"], ["int4/128", "int4/128"]], ids=str)
+def test_experts_at_the_timed_sizes(on, kinds):
+    check_experts(on, kinds, 2560, (1536, 512), 64, 6, (1, 32, 128, 1024, 8192))
+
+
+def test_an_fp8_cache(on):
+    if on.device == "cuda" and not card_of(torch.device("cuda")).fp8:
+        pytest.skip("this card has no fp8")
+    q, keys, values, *rest = problem(on, [(1, 70), (20, 90)], 4, 2, 32)
+    keys, values = keys.to(FP8), values.to(FP8)
+    on.assert_close(paged_attention.triton(q, keys, values, *rest), paged_attention.reference(q, keys, values, *rest))
+    if on.device == "cuda":  # The interpreter does not round to fp8 as the hardware does.
+        qkv, caches = on.randn(3, 8, 32, scale=300), on.randn(2, 2, 4, 2, 32).to(FP8)
+        for implementation, cache in zip((rotate.triton, rotate.reference), caches, strict=True):
+            implementation(qkv.clone(), 4, None, None, CacheWrite(*cache, on.ints([2, 0, 1])))
+        assert torch.equal(caches[0, :, :3].float(), caches[1, :, :3].float())
