@@ -13,7 +13,7 @@ from importlib import import_module
 
 from model_executor.types.errors import ModelExecutorError
 
-COMMANDS = ("run", "chat", "embed", "serve", "inspect", "check", "list", "bench", "tune")
+COMMANDS = ("run", "chat", "embed", "serve", "inspect", "check", "export", "list", "bench", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 
 def linear_traced(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Tensor:
     """Also takes a stack of weights [n, outputs, inputs], with x [n, rows, inputs]."""
-    weight = weight if isinstance(weight, Tensor) else weight.unpack(x.dtype)
-    y = F.linear(x, weight, bias) if weight.dim() == 2 else torch.bmm(x, weight.transpose(1, 2))
+    rows = x
+    if not isinstance(weight, Tensor):  # in float32, as the twin does
+        rows, weight, bias = x.float(), weight.unpack(torch.float32), None if bias is None else bias.float()
+    y = F.linear(rows, weight, bias) if weight.dim() == 2 else torch.bmm(rows, weight.transpose(1, 2))
     if gated:
         gate, up = y.float().chunk(2, dim=-1)
         y = F.silu(gate) * up

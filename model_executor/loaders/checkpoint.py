@@ -9,8 +9,10 @@ from huggingface_hub.utils import validate_repo_id
 
 from model_executor.loaders.files import path_inside, read_json, read_json_object
 from model_executor.loaders.hub import HubRepo
+from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.tensors import SafetensorsSource, TensorSource, shard_names
 from model_executor.types.errors import CheckpointError
+from model_executor.types.settings import Settings
 
 
 class Checkpoint:
@@ -20,10 +22,15 @@ class Checkpoint:
         path = Path(os.path.expanduser(model))
         self._repo = None if os.path.isdir(path) else _open_repo(model, path)
         self.folder = self._repo.folder if self._repo else path.absolute()
+        self.manifest = read_manifest(self.folder)  # first, since a newer format may have other files
         self.config = read_json_object(self.folder / "config.json")
         if not self.config:
             raise CheckpointError(f"{self.folder / 'config.json'} is missing or empty. Is this a model's folder?")
         self.generation_config = read_json_object(self.folder / "generation_config.json")
+
+    def fill_in(self, settings: Settings) -> Settings:
+        """The settings to run it with: an export supplies those that the user left open."""
+        return settings if self.manifest is None else self.manifest.fill_in(settings)
 
     def read_json(self, relative_name: str) -> dict[str, Any] | list[Any] | None:
         """One of the checkpoint's JSON files, or None if it has no such file."""

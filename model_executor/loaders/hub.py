@@ -11,8 +11,9 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from model_executor.types.errors import CheckpointError
 
 # All that is needed before the weights. Names are exact because repositories also hold logs and other formats.
-_SMALL_FILES = (
+SMALL_FILES = (
     "config.json",
+    "model_executor.json",  # an export's manifest
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
@@ -62,7 +63,7 @@ class HubRepo:
         self.files = [file.rfilename for file in info.siblings or ()]
         if "config.json" not in self.files:
             raise CheckpointError(f"{repo_id} has no config.json, so it is not a checkpoint in transformers' format.")
-        small = [name for name in self.files if any(fnmatchcase(name, pattern) for pattern in _SMALL_FILES)]
+        small = [name for name in self.files if any(fnmatchcase(name, pattern) for pattern in SMALL_FILES)]
         if cached is not None and cached.name == info.sha:
             self.folder = cached
             self.fetch(small)

@@ -30,6 +30,8 @@ LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]  # the new ids so fa
 
 POOLING_TASKS = ("embed", "token_embed", "classify", "score")
 POOLING_METHODS = ("last", "mean", "cls")
+#: The sampling options that generation_config.json holds under our names.
+GENERATION_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens", "max_new_tokens")
 _MAX_BIAS = 1e30  # logits are float32, and a bias that made one infinite would make the softmax NaN
 
 
@@ -183,8 +185,7 @@ def resolve_sampling(*layers: SamplingParams) -> Sampling:
 
 def generation_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
     """What a checkpoint's generation_config.json says about sampling."""
-    same_names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens", "max_new_tokens")
-    values = {name: generation_config.get(name) for name in same_names}
+    values = {name: generation_config.get(name) for name in GENERATION_NAMES}
     if generation_config.get("do_sample") is False:
         values["temperature"] = 0.0
     suppressed = generation_config.get("suppress_tokens")

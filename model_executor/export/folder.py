@@ -1,0 +1,87 @@
+"""Loads a model as a runner would, and writes it out."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from model_executor.engine.loading import build_model, choose_device, fill_model
+from model_executor.export.destination import files_in, folder_written_whole
+from model_executor.export.small_files import copy_small_files, generation_config, write_json
+from model_executor.export.static import require_decoder, write_program
+from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.exported import packed_layouts
+from model_executor.loaders.manifest import Manifest, write_manifest
+from model_executor.loaders.tokenizer import load_tokenizer
+from model_executor.models import CausalLM, Model
+from model_executor.runner.model_runner import ModelRunner
+from model_executor.types.errors import ConfigError
+from model_executor.types.params import generation_defaults
+from model_executor.types.settings import Settings
+
+SHARD_BYTES = 2 * 2**30  # From a GPU, the host holds one shard at a time.
+
+
+def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = False, overwrite: bool = False) -> None:
+    with folder_written_whole(name, overwrite) as folder:
+        device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
+        settings = checkpoint.fill_in(settings)
+        model = build_model(settings, checkpoint)
+        if static:
+            require_decoder(model)
+        _write_small_files(model, settings, checkpoint, folder)
+        try:
+            fill_model(model, settings, checkpoint, device, None)
+        except torch.OutOfMemoryError:
+            raise ConfigError(f"The weights do not fit in the free memory of {device}. Set device: cpu.") from None
+        _write_weights(model, folder)
+        if static:
+            require_decoder(model)  # again, since loading may have found no head
+            runner = ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
+            write_program(model, folder, runner.max_length, settings.max_num_batched_tokens, runner.cache_dtype)
+        write_manifest(folder, _manifest(model, settings, folder))
+
+
+def _write_small_files(model: Model, settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
+    """They are read as a runner reads them, so that no export is made that cannot start."""
+    tokenizer = load_tokenizer(checkpoint.folder)
+    if model.processor is not None:
+        model.processor(checkpoint.folder, model.config.raw, tokenizer, settings.max_pixels)
+    generation = generation_config(checkpoint, settings.sampling)
+    generation_defaults(generation)
+    copy_small_files(checkpoint, folder)
+    write_json(folder / "generation_config.json", generation)
+
+
+def _write_weights(model: Model, folder: Path) -> None:
+    """Not as model.safetensors, which other programs would open, and fill with random weights where names differ."""
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for name, tensor in model.state_dict().items():
+        if not shards or tensor.nbytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    for number, shard in enumerate(tqdm(shards, "Writing weights", leave=False, delay=2, disable=None), 1):
+        path = folder / f"weights-{number:05}-of-{len(shards):05}.safetensors"
+        save_file({name: tensor.cpu().contiguous() for name, tensor in shard.items()}, path)
+        shutil.copymode(folder / "config.json", path)  # safetensors makes a file that only its owner can read.
+
+
+def _manifest(model: Model, settings: Settings, folder: Path) -> Manifest:
+    generates = "generate" in model.tasks
+    settled = replace(
+        settings,
+        dtype=str(model.embed_tokens.weight.dtype).removeprefix("torch."),
+        runner=settings.runner if generates else "pooling",
+    )
+    tied = isinstance(model, CausalLM) and model.lm_head is None and model.config.tied_head
+    return Manifest(settled, tied, packed_layouts(model), tuple(files_in(folder)))

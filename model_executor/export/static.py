@@ -1,0 +1,77 @@
+"""The text forward pass as a `torch.export` program, which needs nothing but torch to run."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from model_executor.models import Model
+from model_executor.types.batch import Batch, Sequences
+from model_executor.types.errors import ConfigError
+
+PROGRAM = "static.pt2"
+DESCRIPTION = "static.json"  # inside the program's archive
+_EXAMPLE_TOKENS, _EXAMPLE_PAST = 2, 3  # The tracer takes 0, 1 and equal sizes for constants.
+
+
+class _Step(nn.Module):
+    def __init__(self, model: Model, max_model_len: int) -> None:
+        super().__init__()
+        self.model, self.max_model_len = model, max_model_len
+
+    def forward(self, token_ids: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[tokens], and the past [layers, past, kv_heads, head_dim] -> logits [tokens, vocab], and the longer past."""
+        tokens, past = token_ids.shape[0], keys.shape[1]
+        positions = torch.arange(tokens) + past
+        too_long = f"The past and the new tokens are longer than max_model_len, which is {self.max_model_len}."
+        torch._assert_async((positions < self.max_model_len).all(), too_long)
+
+        def with_room(rows: Tensor) -> Tensor:
+            return torch.cat([rows, rows.new_zeros(tokens, *rows.shape[1:])])
+
+        cache = [(with_room(k), with_room(v)) for k, v in zip(keys.unbind(), values.unbind(), strict=True)]
+        unpaged = Sequences(*[torch.empty(0, dtype=torch.int32)] * 4, decodes=0)
+        batch = Batch(positions.expand(self.model.config.position_axes, -1), None, positions, unpaged, cache)
+        logits = self.model.logits(self.model(self.model.embed_tokens(token_ids), batch))
+        return logits.float(), torch.stack([k for k, _ in cache]), torch.stack([v for _, v in cache])
+
+
+def require_decoder(model: Model) -> None:
+    if "generate" not in model.tasks:
+        raise ConfigError(
+            f"--static needs a model that generates, but this {type(model).__name__} can only do "
+            f"{', '.join(model.tasks)}. Export it without --static."
+        )
+
+
+def write_program(
+    model: Model, folder: Path, max_model_len: int, max_num_batched_tokens: int, cache_dtype: torch.dtype
+) -> None:
+    """Moves the model to the CPU, where its operations are torch's own."""
+    config, most_tokens = model.config, min(max_num_batched_tokens, max_model_len)
+    shape = (config.num_layers, _EXAMPLE_PAST, config.num_kv_heads, config.head_dim)
+    example = (torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int64), *(torch.zeros(shape, dtype=cache_dtype) for _ in "kv"))
+    tokens = Dim("tokens", min=1, max=max(most_tokens, _EXAMPLE_TOKENS + 1))
+    past = Dim("past", min=0, max=max(max_model_len, _EXAMPLE_PAST))
+    step = _Step(model.cpu(), max_model_len)
+    try:
+        program = torch.export.export(step, example, dynamic_shapes=({0: tokens}, {1: past}, {1: past}))
+    except Exception as error:  # A plugin's layers can fail in any way, and the tracer's errors share no base.
+        cause = " ".join(str(error).strip().splitlines()[:2])
+        raise ConfigError(
+            f"torch.export cannot trace {type(model).__name__}: {cause}\nA layer must not branch on values or on the "
+            "number of tokens, nor take it with len(x): use x.shape[0]. Or export without --static."
+        ) from error
+    for node in program.graph.nodes:  # They would publish the paths of this installation.
+        node.meta.pop("stack_trace", None)
+    description = {
+        "max_model_len": max_model_len,
+        "max_num_batched_tokens": most_tokens,
+        "kv_shape": [shape[0], 0, *shape[2:]],
+        "kv_dtype": str(cache_dtype).removeprefix("torch."),
+    }
+    torch.export.save(program, folder / PROGRAM, extra_files={DESCRIPTION: json.dumps(description)})

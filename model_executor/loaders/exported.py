@@ -1,0 +1,88 @@
+"""An export's tensors, which are a model's parameters as they run: nothing is joined, transposed or rounded.
+
+They are stored under the parameters' names. Whoever renames a parameter adds the old name to `_RENAMED`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from model_executor.kernels.packed import GROUPS, Packed
+from model_executor.layers.packed_weight import PackedWeight, operand
+from model_executor.layers.schemes import Fp8, Int4, Int8, Scheme
+from model_executor.layers.slots import Slot, Slots
+from model_executor.layers.weight_map import LoadPlan, WeightMap
+from model_executor.loaders.load import allocate
+from model_executor.loaders.manifest import MANIFEST, Manifest
+from model_executor.loaders.tensors import TensorSource
+from model_executor.types.errors import CheckpointError
+
+_RENAMED = WeightMap()
+
+
+@dataclass(frozen=True)
+class _GroupedInt8(Scheme):
+    """A layout that only a plugin's scheme makes."""
+
+    group: int
+
+    def quantize(self, rows: Tensor) -> Packed:
+        count, inputs = rows.shape
+        groups = Int8().quantize(F.pad(rows, (0, -inputs % self.group)).reshape(-1, self.group))
+        return Packed(groups.data.view(count, -1)[:, :inputs], groups.scales.view(count, -1), inputs, self.group)
+
+
+def packed_layouts(model: nn.Module) -> dict[str, Any]:
+    """Layouts, not schemes: an export opens whatever rounded its weights, and however that changes later."""
+    weights = {name: operand(module) for name, module in model.named_modules() if isinstance(module, PackedWeight)}
+    return {name: {"format": w.format, "group": w.group} for name, w in weights.items() if isinstance(w, Packed)}
+
+
+def restore_layouts(model: nn.Module, manifest: Manifest) -> None:
+    """Give a model on the meta device the packed weights that the export stores."""
+    parameters = dict(model.named_parameters())
+    for stored, layout in manifest.packed.items():
+        if (name := _RENAMED.target(stored)) not in parameters:
+            raise CheckpointError(f"{MANIFEST} has {stored} as quantised, but the model has no such weight.")
+        path, _, attribute = name.rpartition(".")
+        delattr(owner := model.get_submodule(path), attribute)
+        setattr(owner, attribute, PackedWeight(parameters[name], _scheme(stored, layout)))
+
+
+def _scheme(name: str, layout: Any) -> Scheme:
+    match layout:
+        case {"format": "int8", "group": group} if group in (None, *GROUPS):
+            return Int8() if group is None else _GroupedInt8(group)
+        case {"format": "fp8", "group": group} if group in (None, *GROUPS):
+            return Fp8(group)
+        case {"format": "int4", "group": group} if group in GROUPS:
+            return Int4(group)
+    raise CheckpointError(f"{MANIFEST} gives {name} the layout {layout}, which this release does not know.")
+
+
+def load_exported(
+    model: nn.Module,
+    source: TensorSource,
+    unused: tuple[str, ...],
+    dtypes: tuple[torch.dtype | None, torch.dtype],
+    device: torch.device,
+) -> None:
+    """`unused` are patterns of tensors to leave out. `dtypes` are the export's and the runner's."""
+    slots: Slots = {name: Slot.of(tensor) for name, tensor in model.state_dict().items()}
+    plan = LoadPlan(slots, _RENAMED | WeightMap(ignore=unused), source.shapes)
+    allocate(model, device)
+    targets = model.state_dict()
+    tensors = source.read_stored(plan.steps)
+    for key, tensor in tqdm(tensors, "Loading weights", len(plan.steps), leave=False, delay=2, disable=None):
+        target = targets[_RENAMED.target(key)]
+        # A scale's bits matter, and it stays in float32 whatever the export's dtype is.
+        converted = (tensor.dtype, target.dtype) == dtypes and not key.endswith(".scales")
+        if tensor.dtype != target.dtype and not converted:
+            raise CheckpointError(f"{key} is stored as {tensor.dtype}, but {MANIFEST} makes it {target.dtype}.")
+        target.copy_(tensor)
