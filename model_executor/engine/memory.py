@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import psutil
 import torch
 
@@ -14,32 +16,30 @@ GRAPH_BYTES = 256 << 20  # set aside for the CUDA graphs, which can be captured 
 CPU_SHARE = 0.25  # of the free memory
 
 
-def free_bytes(device: torch.device) -> int:
+@dataclass(frozen=True)
+class Memory:
+    free: int
+    gpu_total: int | None = None  # None on a CPU
+
+
+def memory_of(device: torch.device) -> Memory:
+    """A process that torch has capped sees a card of that size."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return Memory(psutil.virtual_memory().available)
     torch.cuda.empty_cache()
-    return min(torch.cuda.mem_get_info(device)[0], total_bytes(device) - torch.cuda.memory_reserved(device))
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return Memory(min(free, allowed - torch.cuda.memory_reserved(device)), allowed)
 
 
-def total_bytes(device: torch.device) -> int:
-    """A GPU's memory, or the share of it that torch allows this process."""
-    return int(torch.cuda.mem_get_info(device)[1] * torch.cuda.get_per_process_memory_fraction(device))
-
-
-def cache_pages(
-    runner: ModelRunner, settings: Settings, working_bytes: int, *, planned: tuple[torch.device, int] | None = None
-) -> int:
-    """`working_bytes` is what the costliest dummy run needed beyond the weights.
-
-    For a runner on the meta device, `planned` is the device that it would use, and what its weights would take there.
-    """
+def cache_pages(runner: ModelRunner, settings: Settings, working_bytes: int, memory: Memory) -> int:
+    """`memory` is what the weights leave, and `working_bytes` what the costliest dummy run needed of that."""
     if not runner.model.config.causal:  # Its pages take no memory, and there are enough that none waits for one.
         return settings.max_num_seqs * pages_for(runner.max_length)
-    device, unloaded = planned or (runner.device, 0)
-    room = free_bytes(device) - unloaded
-    if device.type == "cuda":
+    room = memory.free
+    if memory.gpu_total is not None:
         room -= working_bytes + GRAPH_BYTES
-        share = room - int(total_bytes(device) * (1 - settings.gpu_memory_utilization))
+        share = room - int(memory.gpu_total * (1 - settings.gpu_memory_utilization))
     else:
         share = int(room * CPU_SHARE)
 

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from torch import nn
 
-from model_executor.engine.loading import build_model, choose_device
-from model_executor.engine.memory import cache_pages, free_bytes
+from model_executor.engine.loading import build_model, choose_device, require_cache_support
+from model_executor.engine.memory import Memory, cache_pages, memory_of
+from model_executor.kernels.packed import Packed
 from model_executor.layers import GatedMLP, ImageMoE, TextMoE
-from model_executor.layers.packed_weight import count_weights
+from model_executor.layers.packed_weight import count_weights, operand
+from model_executor.layers.quantization import packable, weights_of
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.quantized_formats import read_format
 from model_executor.loaders.tensors import tensor_names
 from model_executor.models import CausalLM, Model
 from model_executor.runner.logprobs import ROWS_AT_ONCE
 from model_executor.runner.model_runner import ModelRunner
 from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import ConfigError
-from model_executor.types.settings import Settings
+from model_executor.types.settings import WEIGHT_PARTS, Settings
 
 _TEXT_PARTS = ("embed_tokens", "embeddings", "layers", "norm", "lm_head")
 _SORT_BYTES = 48  # a logit's share of top-p: float32 copies, int64 ranks, and the sort's scratch space
+_USEFUL_TOKENS = 8192  # of KV cache
+_MILDEST_FIRST = (  # text experts, image experts, linear
+    ("int8", "int8", None),
+    ("int8", "int8", "int8"),
+    ("int8", "int4", "int8"),
+    ("int4", "int4", None),
+    ("int4", "int4", "int8"),
+    ("int4", "int4", "int4"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,34 +51,36 @@ class Plan:
     model: str
     architecture: str
     layers: int
-    layout: str  # "transformers", "flat" (a vision model with one level of config) or "paddle"
+    layout: str  # "transformers", "flat" (a vision model with one level of config), "paddle" or "export"
     layout_from: str  # "tensor names", or "config", which cannot tell a Paddle folder
     parameters: int  # a tied head counts once
     active_parameters: int  # those that one text token passes through
     dtype: str
+    quantization: dict[str, str]
     max_model_len: int
     device: str
     memory: MemoryPlan
     fits: bool
     problem: str | None
+    would_fit_with: dict[str, str] | None  # a value for the `quantization` setting
 
 
-def make_plan(settings: Settings) -> Plan:
-    device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
-    model, names = build_model(settings, checkpoint), tensor_names(checkpoint.folder)
-    if model.config.tied_head and isinstance(model, CausalLM):
-        model.lm_head = None
-    runner = ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
-    free, working = free_bytes(device), _working_bytes(runner)
-    weights = sum(weight.nbytes for weight in model.parameters())
-    pages, problem = 0, None
-    if weights > free:
-        problem = f"The weights take {weights / 2**30:.1f} GiB, but {device} has {free / 2**30:.1f} GiB free."
+def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
+    """For the device that the settings choose, or for an empty GPU of `gpu_bytes`, which need not be at hand."""
+    if gpu_bytes is None:
+        chosen = choose_device(settings.device)
+        require_cache_support(settings, chosen)
+        device, available = str(chosen), memory_of(chosen)
     else:
-        try:
-            pages = cache_pages(runner, settings, working, planned=(device, weights))
-        except ConfigError as error:
-            problem = str(error)
+        device, available = "cuda", Memory(gpu_bytes, gpu_bytes)
+    checkpoint = Checkpoint(settings.model)
+    settings = checkpoint.fill_in(settings)
+    runner, names = _meta_runner(settings, checkpoint), tensor_names(checkpoint.folder)
+    model = runner.model
+    memory, problem = _fit(runner, settings, device, available)
+    remedy = None if problem is None else _remedy(runner, settings, checkpoint, available)
+    if remedy is not None:
+        problem = f"{problem} It would fit with quantization: {spelt(remedy)}."
     return Plan(
         model=settings.model,
         architecture=checkpoint.config["architectures"][0],
@@ -77,14 +91,73 @@ def make_plan(settings: Settings) -> Plan:
         active_parameters=_active(model),
         dtype=str(runner.dtype).removeprefix("torch."),
         max_model_len=runner.max_length,
-        device=str(device),
-        memory=MemoryPlan(free, weights, working, runner.page_bytes // PAGE_SIZE, pages * PAGE_SIZE),
+        quantization=_schemes(model, settings),
+        device=device,
+        memory=memory,
         fits=problem is None,
         problem=problem,
+        would_fit_with=remedy,
     )
 
 
+def spelt(quantization: Mapping[str, str]) -> str:
+    """As a YAML file or a flag takes it."""
+    return "{" + ", ".join(f"{part}: {name}" for part, name in quantization.items()) + "}"
+
+
+def _meta_runner(settings: Settings, checkpoint: Checkpoint) -> ModelRunner:
+    model = build_model(settings, checkpoint)
+    if model.config.tied_head and isinstance(model, CausalLM):
+        model.lm_head = None
+    return ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
+
+
+def _fit(runner: ModelRunner, settings: Settings, device: str, memory: Memory) -> tuple[MemoryPlan, str | None]:
+    weights, working = sum(weight.nbytes for weight in runner.model.parameters()), _working_bytes(runner)
+    pages, problem = 0, None
+    if weights > memory.free:
+        problem = f"The weights take {weights / 2**30:.1f} GiB, but {device} has {memory.free / 2**30:.1f} GiB free."
+    else:
+        try:
+            pages = cache_pages(runner, settings, working, replace(memory, free=memory.free - weights))
+        except ConfigError as error:
+            problem = str(error)
+    return MemoryPlan(memory.free, weights, working, runner.page_bytes // PAGE_SIZE, pages * PAGE_SIZE), problem
+
+
+def _remedy(runner: ModelRunner, settings: Settings, checkpoint: Checkpoint, memory: Memory) -> dict[str, str] | None:
+    """The mildest setting that fits with a cache of some use, or else the one that leaves the largest cache."""
+    parts = {part for part, _ in packable(runner.model.layers)}
+    cache = {part: name for part, name in settings.quantization.items() if part == "kv_cache"}
+    candidates = [
+        {part: name for part, name in zip(WEIGHT_PARTS, step, strict=True) if name and part in parts} | cache
+        for step in (() if read_format(checkpoint.config) else _MILDEST_FIRST)
+    ]
+    if settings.kv_cache_tokens is not None and runner.model.config.causal:
+        candidates += [each | {"kv_cache": "fp8"} for each in (dict(settings.quantization), *candidates)]
+    remedy = None
+    for candidate in {spelt(each): each for each in candidates}.values():
+        changed = replace(settings, quantization=candidate)
+        plan, problem = _fit(_meta_runner(changed, checkpoint), changed, "", memory)
+        if problem is None:
+            remedy = candidate
+            if plan.kv_cache_tokens >= (settings.kv_cache_tokens or min(runner.max_length, _USEFUL_TOKENS)):
+                break
+    return remedy
+
+
+def _schemes(model: Model, settings: Settings) -> dict[str, str]:
+    """The number format of each quantised part, whether the setting or the checkpoint chose it."""
+    formats = {}
+    for part, module in packable(model.layers):
+        if isinstance(weight := operand(getattr(module, weights_of(module)[0])), Packed):
+            formats[part] = weight.format
+    return formats | ({"kv_cache": "fp8"} if "kv_cache" in settings.quantization else {})
+
+
 def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str:
+    if checkpoint.manifest is not None:
+        return "export"
     if names and any(re.search(pattern, "o_proj.weight") for pattern in model.weight_map(names).transposed):
         return "paddle"
     return "flat" if "vision_config" in checkpoint.config and "text_config" not in checkpoint.config else "transformers"

@@ -11,7 +11,7 @@ import torch
 from model_executor.engine.admission import Admission
 from model_executor.engine.core import Engine
 from model_executor.engine.loading import build_model, choose_device, fill_model, require_cache_support
-from model_executor.engine.memory import cache_pages
+from model_executor.engine.memory import cache_pages, memory_of
 from model_executor.engine.pooling import PoolingAdmission
 from model_executor.engine.prompts import PromptReader
 from model_executor.engine.warmup import Warmup
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Parts:
+    settings: Settings  # with an export's own
     tokenizer: PreTrainedTokenizerBase | None
     processor: Processor | None
     prompts: PromptReader
@@ -42,6 +43,7 @@ class Parts:
 
 def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
+    settings = filled_in = checkpoint.fill_in(settings)
     require_cache_support(settings, device)
     model = build_model(settings, checkpoint)
     tokenizer = load_tokenizer(checkpoint.folder)
@@ -52,7 +54,10 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
         fill_model(model, settings, checkpoint, device, state_dict)
     except torch.OutOfMemoryError:
         size = sum(weight.nbytes for weight in model.parameters()) / 2**30
-        raise ConfigError(f"The weights take {size:.1f} GiB, and do not fit in the free memory of {device}.") from None
+        raise ConfigError(
+            f"The weights take {size:.1f} GiB, and do not fit in the free memory of {device}. "
+            "`model-executor inspect` says which `quantization` would make them."
+        ) from None
 
     max_length, causal = settings.max_model_len or model.config.max_positions, model.config.causal
     if not causal:  # An encoder takes a prompt in one step, and can reuse nothing of another's.
@@ -65,7 +70,7 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
             warmup.compile()
         if device.type == "cuda" and causal and (settings.warmup or settings.kv_cache_tokens is None):
             warmup.largest_runs()
-        pool = PagePool(cache_pages(runner, settings, warmup.working_bytes))
+        pool = PagePool(cache_pages(runner, settings, warmup.working_bytes, memory_of(device)))
         runner.allocate_cache(pool.total)
         if settings.warmup:
             warmup.finish()
@@ -75,4 +80,4 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     prompts = PromptReader(model, tokenizer, processor)
     pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings.max_model_len)
     engine = Engine(runner, Scheduler(pool, settings, chunked=causal))
-    return Parts(tokenizer, processor, prompts, admission, pooling, engine, warmup)
+    return Parts(filled_in, tokenizer, processor, prompts, admission, pooling, engine, warmup)

@@ -22,10 +22,10 @@ def packable(layers: nn.Module) -> Iterator[tuple[str, Linear | Experts]]:
     for name, module in layers.named_modules():
         if isinstance(module, TextMoE | ImageMoE):
             yield "text_experts" if isinstance(module, TextMoE) else "image_experts", module.experts
-        # A subclass with a product of its own expects a tensor, and a plugin's router may be a Linear.
-        elif isinstance(module, Linear) and type(module).forward is Linear.forward:
-            if name.rpartition(".")[2] not in ("gate", "router"):
-                yield "linear", module
+        elif name.rpartition(".")[2] in ("gate", "router"):  # A plugin's may be a Linear.
+            continue
+        elif isinstance(module, Linear) and type(module).forward is Linear.forward:  # Others expect a tensor.
+            yield "linear", module
 
 
 def weights_of(module: Linear | Experts) -> tuple[str, ...]:

@@ -62,6 +62,8 @@ def check_model(
         if not is_whole(value) or value < least:
             raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     checkpoint = Checkpoint(given.model)
+    if checkpoint.manifest is not None:
+        raise ConfigError(f"{given.model} is an export, which transformers cannot read. Check the original instead.")
     model = build_model(given, checkpoint)
     if image is not None and model.processor is None:
         raise RequestError(f"An image is given, but {type(model).__name__} takes only text.")
@@ -207,6 +209,7 @@ def _for_checking(settings: Settings, folder: Path, config: ModelConfig, tokens:
         max_num_batched_tokens=length,
         kv_cache_tokens=length + 256,
         max_pixels=None,
+        quantization={},
         prefix_caching=True,
         warmup=False,
         sampling=SamplingParams(),
