@@ -72,7 +72,11 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
 def _time_model(
     settings: Settings, names: list[str], served: dict[str, str], device: torch.device, baseline: bool, profile: bool
 ) -> Iterator[Row]:
-    shape = build_model(settings, Checkpoint(settings.model))
+    checkpoint = Checkpoint(settings.model)
+    if baseline and checkpoint.manifest is not None:
+        raise ConfigError("transformers cannot read an export. Give --baseline the original checkpoint.")
+    settings = checkpoint.fill_in(settings)
+    shape = build_model(settings, checkpoint)
     config, generating = shape.config, [name for name in names if name in WORKLOADS]
     _free_memory()
     plain = not settings.quantization and all(weight.itemsize > 1 for weight in shape.parameters())

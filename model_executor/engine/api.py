@@ -44,8 +44,8 @@ class Runner:
         **settings: Any,
     ) -> None:
         """`state_dict` gives the weights from memory, under the names that the checkpoint would have."""
-        self.settings = load_settings(None, {"model": model, **settings})
-        self._open: Parts | None = start(self.settings, state_dict)
+        self._open: Parts | None = start(load_settings(None, {"model": model, **settings}), state_dict)
+        self.settings = self._open.settings
         self.warmup_report: list[DummyRun] = self._open.warmup.report
 
     @classmethod

@@ -13,11 +13,13 @@ from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
 from model_executor.layers.quantization import quantize_layers
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.exported import load_exported, restore_layouts
 from model_executor.loaders.load import load_weights, randomize_weights
+from model_executor.loaders.manifest import Manifest
 from model_executor.loaders.quantized import QuantizedSource, lay_out_by_config, lay_out_by_tensors
 from model_executor.loaders.quantized_formats import read_format
 from model_executor.loaders.sentence_transformers import read_pooling_config
-from model_executor.loaders.tensors import SafetensorsSource, StateDictSource
+from model_executor.loaders.tensors import SafetensorsSource, StateDictSource, TensorSource
 from model_executor.models import CausalLM, Model
 from model_executor.registry import MODELS, import_plugins
 from model_executor.types.errors import CheckpointError, ConfigError, suggest
@@ -48,6 +50,7 @@ def require_cache_support(settings: Settings, device: torch.device) -> None:
 
 def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
     """The model on the meta device: its shapes and dtypes, without memory."""
+    settings = checkpoint.fill_in(settings)
     import_plugins(settings.plugins)
     cls, form = _model_class(checkpoint.config), read_format(checkpoint.config)
     config = cls.read_config(checkpoint.config)
@@ -69,7 +72,9 @@ def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
     model.to(getattr(torch, dtype))
     if "kv_cache" in settings.quantization and not config.causal:
         raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
-    if form is None:
+    if checkpoint.manifest is not None:
+        restore_layouts(model, checkpoint.manifest)
+    elif form is None:
         quantize_layers(model.layers, settings.quantization)
     else:
         lay_out_by_config(model, model.layers, form, settings.quantization)
@@ -92,6 +97,8 @@ def fill_model(
         randomize_weights(model, device)
         randomize_weights(model.pooling.dense, device)
         return
+    if checkpoint.manifest is not None and state_dict is None:
+        return _fill_from_export(model, checkpoint.manifest, checkpoint.tensors(), device)
     stored = checkpoint.tensors() if state_dict is None else StateDictSource(state_dict)
     form = read_format(checkpoint.config)
     source = stored if form is None else QuantizedSource(stored, form, device)
@@ -105,6 +112,15 @@ def fill_model(
     # A tied model may store its head too. As in transformers, a head that differs from the embedding is used.
     if tied and isinstance(model, CausalLM) and model.lm_head and model.lm_head.weight.equal(model.embed_tokens.weight):
         model.lm_head = None
+
+
+def _fill_from_export(model: Model, manifest: Manifest, source: TensorSource, device: torch.device) -> None:
+    if manifest.tied_head and isinstance(model, CausalLM):
+        model.lm_head = None
+    parts = {"generate": r"^lm_head\.", "embed": r"^pooling\."}  # The runner may do less than the export can.
+    unused = tuple(pattern for task, pattern in parts.items() if task not in model.tasks)
+    dtypes = getattr(torch, manifest.settings.dtype, None), model.embed_tokens.weight.dtype
+    load_exported(model, source, unused, dtypes, device)
 
 
 def _choose_tasks(model: Model, architectures: list[Any], runner: str) -> None:

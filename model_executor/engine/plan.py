@@ -131,7 +131,7 @@ def _remedy(runner: ModelRunner, settings: Settings, checkpoint: Checkpoint, mem
     cache = {part: name for part, name in settings.quantization.items() if part == "kv_cache"}
     candidates = [
         {part: name for part, name in zip(WEIGHT_PARTS, step, strict=True) if name and part in parts} | cache
-        for step in (() if read_format(checkpoint.config) else _MILDEST_FIRST)
+        for step in (() if checkpoint.manifest or read_format(checkpoint.config) else _MILDEST_FIRST)
     ]
     if settings.kv_cache_tokens is not None and runner.model.config.causal:
         candidates += [each | {"kv_cache": "fp8"} for each in (dict(settings.quantization), *candidates)]

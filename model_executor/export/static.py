@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 
 from model_executor.models import Model
 from model_executor.types.batch import Batch, Sequences
@@ -66,12 +68,41 @@ def write_program(
             f"torch.export cannot trace {type(model).__name__}: {cause}\nA layer must not branch on values or on the "
             "number of tokens, nor take it with len(x): use x.shape[0]. Or export without --static."
         ) from error
-    for node in program.graph.nodes:  # They would publish the paths of this installation.
-        node.meta.pop("stack_trace", None)
+    _strip(program)
     description = {
         "max_model_len": max_model_len,
         "max_num_batched_tokens": most_tokens,
         "kv_shape": [shape[0], 0, *shape[2:]],
         "kv_dtype": str(cache_dtype).removeprefix("torch."),
     }
-    torch.export.save(program, folder / PROGRAM, extra_files={DESCRIPTION: json.dumps(description)})
+    with _LateFailingFile(io.FileIO(folder / PROGRAM, "w")) as file:
+        torch.export.save(program, file, extra_files={DESCRIPTION: json.dumps(description)})
+        if file.error is not None:
+            raise file.error
+
+
+def _strip(program: ExportedProgram) -> None:
+    """Drop the weights that text never reaches, such as a vision tower's, and the paths of this installation."""
+    specs = program.graph_signature.input_specs
+    for spec, node in zip(list(specs), program.graph.find_nodes(op="placeholder"), strict=True):
+        if spec.target in program.state_dict and not node.users:
+            del program.state_dict[spec.target]
+            specs.remove(spec)
+            program.graph.erase_node(node)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    program.graph_module.recompile()
+
+
+class _LateFailingFile(io.BufferedWriter):
+    """Keeps a write's error for later: torch's archive writer aborts the process when it meets one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            if self.error is None:
+                super().write(data)
+        except OSError as error:
+            self.error = error
+        return len(data)

@@ -43,7 +43,7 @@ class Attention(Layer):
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         keys, values = batch.kv_cache[self.index]
-        qkv = self.qkv_proj(x).view(len(x), -1, self.head_dim)
+        qkv = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim)
         norms = None
         if type(self.q_norm) is RMSNorm and type(self.k_norm) is RMSNorm:
             norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)

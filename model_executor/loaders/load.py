@@ -16,7 +16,7 @@ def load_weights(
     model: nn.Module, source: TensorSource | QuantizedSource, weight_map: WeightMap, device: torch.device
 ) -> None:
     LoadPlan(slots_of(model), weight_map, source.shapes)  # A mismatch is reported before any memory is taken.
-    _allocate(model, device)
+    allocate(model, device)
     plan = LoadPlan(slots_of(model), weight_map, source.shapes)
     tensors = source.read(plan.steps)
     for key, tensor in tqdm(tensors, "Loading weights", len(plan.steps), leave=False, delay=2, disable=None):
@@ -25,7 +25,7 @@ def load_weights(
 
 def randomize_weights(model: nn.Module, device: torch.device) -> None:
     """Matrices N(0, 0.02), norms 1 and biases 0, made on the device, the same every time."""
-    _allocate(model, device)
+    allocate(model, device)
     generator = torch.Generator(device).manual_seed(0)
     for name, slot in slots_of(model).items():
         if not isinstance(slot, Slot):
@@ -39,7 +39,7 @@ def randomize_weights(model: nn.Module, device: torch.device) -> None:
             slot.view.normal_(0, 0.02, generator=generator)
 
 
-def _allocate(model: nn.Module, device: torch.device) -> None:
+def allocate(model: nn.Module, device: torch.device) -> None:
     """Unlike `to_empty`, this keeps the values of buffers."""
     for module in model.modules():
         for name, value in module.named_parameters(recurse=False):
