@@ -92,15 +92,23 @@ def _fp8_values(data: Tensor) -> Tensor:
 
 @triton.jit
 def unpack_bytes(data: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """int8 or fp8, unscaled."""
+    """int8 or fp8, unscaled.
+
+    Unpacking can take longer than reading, so bfloat16 is spelt out in PTX, two values an instruction.
+    """
     if FORMAT == "fp8" and DTYPE == tl.bfloat16:  # Its bits, moved, are a bfloat16 that is 2**120 times too small.
         small = tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b;
-                 prmt.b32 a, $2, 0, 0x9180;  shl.b32 a, a, 4;  and.b32 $0, a, 0x87F087F0;
-                 prmt.b32 b, $2, 0, 0xB3A2;  shl.b32 b, b, 4;  and.b32 $1, b, 0x87F087F0; }""",
-            "=r,=r,r", [data], dtype=tl.bfloat16, is_pure=True, pack=4,
+            "{ .reg .b32 a; cvt.u32.u16 a, $1; prmt.b32 a, a, 0, 0x9180; shl.b32 a, a, 4; and.b32 $0, a, 0x87F087F0; }",
+            "=r,h", [data], dtype=tl.bfloat16, is_pure=True, pack=2,
         )  # fmt: skip
         return small * tl.full((), 2.0**120, DTYPE)
+    elif DTYPE == tl.bfloat16:  # (128 + the low seven bits) - (128, or 256 if the sign is set)
+        low, sign = tl.inline_asm_elementwise(
+            """{ .reg .b32 a; cvt.u32.u16 a, $2; prmt.b32 a, a, 0x43, 0x4140;
+                 and.b32 $0, a, 0xFF7FFF7F; and.b32 $1, a, 0xFF80FF80; }""",
+            "=r,=r,h", [data], dtype=(tl.bfloat16, tl.bfloat16), is_pure=True, pack=2,
+        )  # fmt: skip
+        return low - sign
     elif FORMAT == "fp8":  # as in `_fp8_values`
         return (((data.to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True) * 256).to(DTYPE)
     elif tl.float32 == DTYPE:
@@ -119,12 +127,9 @@ def unpack_pairs(pairs: tl.tensor, marked_scale: tl.tensor, DTYPE: tl.constexpr)
     BASE: tl.constexpr = 0x4B000000 if DTYPE == tl.float32 else 0x4300 if DTYPE == tl.bfloat16 else 0x6400
     if DTYPE == tl.bfloat16:  # The same as below, two values an instruction, which the compiler does not find.
         low, high = tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b;
-                 prmt.b32 a, $4, 0, 0x4140;                       prmt.b32 b, $4, 0, 0x4342;
-                 lop3.b32 $0, a, 0x000F000F, 0x43004300, 0xEA;    lop3.b32 $1, b, 0x000F000F, 0x43004300, 0xEA;
-                 shr.u32 a, a, 4;                                 shr.u32 b, b, 4;
-                 lop3.b32 $2, a, 0x000F000F, 0x43004300, 0xEA;    lop3.b32 $3, b, 0x000F000F, 0x43004300, 0xEA; }""",
-            "=r,=r,=r,=r,r", [pairs], dtype=(tl.bfloat16, tl.bfloat16), is_pure=True, pack=4,
+            """{ .reg .b32 a; cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x4140; lop3.b32 $0, a, 0x000F000F, 0x43004300, 0xEA;
+                 shr.u32 a, a, 4; lop3.b32 $1, a, 0x000F000F, 0x43004300, 0xEA; }""",
+            "=r,=r,h", [pairs], dtype=(tl.bfloat16, tl.bfloat16), is_pure=True, pack=2,
         )  # fmt: skip
     else:
         low = ((pairs & 15).to(BITS) | BASE).to(DTYPE, bitcast=True)
