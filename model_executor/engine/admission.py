@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_HASHED_AT_ONCE = 2 << 20  # bytes
+
 
 class Admission:
     def __init__(
@@ -41,7 +44,7 @@ class Admission:
         self._limit_name, self.max_length = min(limits.items(), key=lambda limit: limit[1])
         self._defaults = settings.sampling, generation_defaults(generation_config)
         self._eos = _end_tokens(generation_config, model, tokenizer)
-        self._grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
+        self.grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
 
     def sampling(self, params: object) -> Sampling:
         require_task(self._model, "generate")
@@ -66,7 +69,7 @@ class Admission:
         request.end_tokens = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos)
         seeded = None if sampling.seed is None else sha256(hex(sampling.seed).encode()).digest()[:8]
         request.key = int.from_bytes(seeded or secrets.token_bytes(8))
-        grammar = None if sampling.json_schema is None else self._grammars.processor(sampling.json_schema)
+        grammar = None if sampling.json_schema is None else self.grammars.processor(sampling.json_schema)
         request.processors = tuple(each for each in (sampling.logits_processor, grammar) if each is not None)
         readers: list[RowReader] = []
         if sampling.prompt_logprobs is not None:
@@ -152,5 +155,9 @@ def _digest(span: Span) -> bytes:
     for name, tensor in span.media.items() if span.media else [("rows", span.rows)]:
         assert tensor is not None
         digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        pieces = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).split(_HASHED_AT_ONCE)
+        # An image's pixels would take one core several milliseconds, all of them before the first token.
+        with ThreadPoolExecutor(8) as pool:
+            hashes = (pool.map if len(pieces) > 1 else map)(lambda piece: sha256(piece.numpy().data).digest(), pieces)
+            digest.update(b"".join(hashes))
     return digest.digest()
