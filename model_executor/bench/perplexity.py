@@ -22,7 +22,7 @@ _DECODED = 16
 
 def measure(model: str, quantization: str, windows: int = WINDOWS, **settings: Any) -> dict[str, Any]:
     """Size, perplexity on Python's language reference, and the speed of decoding one request."""
-    limits = {"max_model_len": WINDOW + 1, "max_num_seqs": 4, "prefix_caching": False}
+    limits: dict[str, Any] = {"max_model_len": WINDOW + 1, "max_num_seqs": 4, "prefix_caching": False}
     with Runner(model, quantization=quantization, **limits | settings) as runner:
         if (tokenizer := runner._parts.tokenizer) is None:
             raise ConfigError(f"{model} has no tokenizer, so it cannot read the text.")

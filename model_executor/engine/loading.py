@@ -110,8 +110,9 @@ def fill_model(
     for layer, dense in zip(model.pooling.dense, model.pooling.config.dense, strict=True):
         load_weights(layer, SafetensorsSource(dense.folder), WeightMap({r"^linear\.": ""}), device)
     # A tied model may store its head too. As in transformers, a head that differs from the embedding is used.
-    if tied and isinstance(model, CausalLM) and model.lm_head and model.lm_head.weight.equal(model.embed_tokens.weight):
-        model.lm_head = None
+    if tied and isinstance(model, CausalLM) and model.lm_head:
+        head = model.lm_head.get_parameter("weight")
+        model.lm_head = None if head.equal(model.embed_tokens.weight) else model.lm_head
 
 
 def _fill_from_export(model: Model, manifest: Manifest, source: TensorSource, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -23,7 +23,8 @@ class PackedWeight(Float32Layer):
 
     def __init__(self, like: Tensor | PackedWeight, scheme: Scheme) -> None:
         super().__init__()
-        self.scheme, self.shape = scheme, like.shape
+        self.scheme = scheme
+        self.shape: torch.Size = like.shape
         self.dtype: torch.dtype = like.dtype
         row = _sample_row(scheme, like.shape[-1])
         self.group = row.group
@@ -75,10 +76,13 @@ class PackedView(Packed):
     def numel(self) -> int:
         return self.shape.numel()
 
-    def transpose(self, first: int, second: int) -> Packed:
-        return self.map(lambda tensor: tensor.transpose(first, second))
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> PackedView:
+        return replace(self, data=self.data[index], scales=self.scales[index])
 
-    def split(self, sizes: list[int]) -> list[Packed]:
+    def transpose(self, first: int, second: int) -> PackedView:
+        return replace(self, data=self.data.transpose(first, second), scales=self.scales.transpose(first, second))
+
+    def split(self, sizes: list[int]) -> list[PackedView]:
         return [self[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
 
     def quantize_from(self, values: Tensor) -> None:

@@ -30,6 +30,8 @@ def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 class VisionLinear(Linear):
     """Always torch's product: our kernel for few rows would be compiled when the first small image arrives."""
 
+    weight: Tensor  # never packed
+
     def forward(self, x: Tensor, scale: float = 1.0, bias_scale: float = 1.0) -> Tensor:
         """scale * (x times the weight) + bias_scale * bias. On a GPU, the product applies the scale for free."""
         bias = self.bias if self.bias is None or bias_scale == 1 else self.bias * bias_scale

@@ -13,7 +13,7 @@ from model_executor.kernels.packed import Weight
 from model_executor.layers.experts import Experts
 from model_executor.layers.packed_weight import PackedView, PackedWeight
 from model_executor.layers.quantization import packable, scheme_names, set_scheme, weights_of
-from model_executor.layers.slots import Joined, Slot, slots_of
+from model_executor.layers.slots import Slot, slots_of
 from model_executor.layers.weight_map import LoadPlan, WeightMap, as_weight
 from model_executor.loaders.quantized_formats import Format
 from model_executor.loaders.tensors import TensorSource
@@ -79,20 +79,18 @@ def lay_out_by_config(model: nn.Module, layers: nn.Module, form: Format, setting
     names = (re.sub(r"^(model\.|language_model\.)+", "", name) for name in form.left_out)
     patterns = (re.escape(name.strip(".")).replace(r"\*", ".*") for name in names)
     left_out = re.compile(rf"(^|\.)({'|'.join(patterns)})\.")
-    _lay_out(model, layers, form, lambda slot: not left_out.search(slot))
+    _lay_out(model, layers, form, lambda slot: slot if left_out.search(slot) else None)
 
 
 def lay_out_by_tensors(model: nn.Module, layers: nn.Module, source: QuantizedSource, weight_map: WeightMap) -> None:
     """The tensors have the last word, since configs do not list all that they leave out."""
-    slots = slots_of(model)
-    LoadPlan(slots, weight_map, source.shapes)  # A missing tensor is to be named as such, not taken for a float one.
-    packed: set[str] = set()
-    for name in map(weight_map.target, source.packed):
-        packed.update(slot.parts if isinstance(slot := slots.get(name), Joined) else (name,))
-    _lay_out(model, layers, source.form, packed.__contains__)
+    steps = LoadPlan(slots_of(model), weight_map, source.shapes).steps
+    float_keys = {slot: key for key, (slots, _) in steps.items() if key not in source.packed for slot in slots}
+    _lay_out(model, layers, source.form, float_keys.get)
 
 
-def _lay_out(model: nn.Module, layers: nn.Module, form: Format, is_packed: Callable[[str], bool]) -> None:
+def _lay_out(model: nn.Module, layers: nn.Module, form: Format, float_key: Callable[[str], str | None]) -> None:
+    """`float_key` names the unquantised tensor that fills a slot, or gives None for a packed one."""
     modules = [module for _, module in packable(layers)]
     for module in modules:
         set_scheme(module, form.scheme)
@@ -102,7 +100,7 @@ def _lay_out(model: nn.Module, layers: nn.Module, form: Format, is_packed: Calla
             slot_names[slot.view.owner].append(name)
     for module in modules:
         names = [name for weight in weights_of(module) for name in slot_names[getattr(module, weight)]]
-        if floats := [name for name in names if not is_packed(name)]:
+        if floats := list(filter(None, map(float_key, names))):
             # A partly packed Linear is unpacked. For a bank of experts, that would undo nearly all of the saving.
             if isinstance(module, Experts) and len(floats) < len(names):
                 raise CheckpointError(
