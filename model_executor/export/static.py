@@ -36,7 +36,8 @@ class _Step(nn.Module):
             return torch.cat([rows, rows.new_zeros(tokens, *rows.shape[1:])])
 
         cache = [(with_room(k), with_room(v)) for k, v in zip(keys.unbind(), values.unbind(), strict=True)]
-        unpaged = Sequences(*[torch.empty(0, dtype=torch.int32)] * 4, decodes=0)
+        unread = torch.empty(0, dtype=torch.int32)  # The traced attention needs no pages.
+        unpaged = Sequences(unread, unread, unread, unread, decodes=0)
         batch = Batch(positions.expand(self.model.config.position_axes, -1), None, positions, unpaged, cache)
         logits = self.model.logits(self.model(self.model.embed_tokens(token_ids), batch))
         return logits.float(), torch.stack([k for k, _ in cache]), torch.stack([v for _, v in cache])

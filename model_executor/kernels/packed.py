@@ -49,7 +49,7 @@ class Packed:
         """Apply to data and scales alike something that leaves the last axis alone."""
         return replace(self, data=change(self.data), scales=change(self.scales))
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Packed:
+    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> Packed:
         return self.map(lambda tensor: tensor[index])
 
     def __len__(self) -> int:
