@@ -4,7 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from model_executor.registry import register_layer, register_model, register_scheme
-from model_executor.types.errors import CacheFullError, CheckpointError, ConfigError, ModelExecutorError, RequestError
+from model_executor.types.errors import (
+    CacheFullError,
+    CheckpointError,
+    ConfigError,
+    ModelExecutorError,
+    RequestError,
+    TruncationWarning,
+)
 from model_executor.types.params import PoolingParams, SamplingParams
 from model_executor.types.prompt import Prompt
 
@@ -22,6 +29,7 @@ __all__ = [
     "RequestError",
     "Runner",
     "SamplingParams",
+    "TruncationWarning",
     "register_layer",
     "register_model",
     "register_scheme",

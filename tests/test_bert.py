@@ -2,13 +2,15 @@
 
 import random
 import shutil
+import warnings
 
 import pytest
 import torch
 import transformers
 
-from model_executor import CheckpointError, PoolingParams, Prompt, RequestError
+from model_executor import CheckpointError, PoolingParams, Prompt, RequestError, TruncationWarning
 from model_executor.layers.encoder import padded_groups
+from tests.serving import hosted
 from tests.tiny import token_ids
 from tests.tiny_pooling import (
     CLS,
@@ -166,10 +168,24 @@ def test_a_long_text_is_cut_but_token_ids_are_not(old, current, setting, limit, 
     save_tokenizer(folder, "bert", **{"model_max_length": current} if current else {})
     runner, ids = start(folder, max_model_len=setting), token_ids(200)
     expected = hidden_of(reference, [CLS, *ids[: limit - 2], SEP]).mean(0)
-    assert_close(runner.embed([text_of(ids), Prompt(text=text_of(ids))]), expected.expand(2, -1))
+    texts = [text_of(ids[: limit - 2]), text_of(ids[: limit - 1]), Prompt(text=text_of(ids))]
+    with pytest.warns(TruncationWarning, match=f"2 of 3 texts to {limit} tokens, first prompt 1") as caught:
+        assert_close(runner.embed(texts), expected.expand(3, -1))
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert_close(runner.embed(texts, PoolingParams(truncate=True)), expected.expand(3, -1))
+    with pytest.raises(RequestError, match=f"Prompt 1: .*longer than {limit} tokens"):
+        runner.embed(texts, PoolingParams(truncate=False))
     assert len(runner.tokenizer.backend_tokenizer.encode(text_of(ids))) == 202
     with pytest.raises(RequestError, match="too long"):
         runner.embed(ids)
+
+
+def test_the_server_counts_the_texts_that_were_cut(start, tmp_path):
+    save_bert(tmp_path)
+    with hosted(start(tmp_path)) as api:
+        usage = api.post("/v1/embeddings", input=[text_of(token_ids(count)) for count in (126, 127)]).json()["usage"]
+    assert usage == {"prompt_tokens": 256, "total_tokens": 256, "truncated_inputs": 1}
 
 
 def test_the_default_prompt_lower_case_and_truncate_dim(bert, start):

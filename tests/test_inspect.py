@@ -12,6 +12,7 @@ from model_executor.cli import main
 from model_executor.engine import memory
 from model_executor.loaders.checkpoint import Checkpoint
 from tests.published import PUBLISHED, published_shapes
+from tests.tiny_pooling import save_bert
 from tests.tiny_text import copy_of
 
 REFUSED = {"Qwen3-VL-30B-A3B-Instruct": "Qwen3VLMoe"}
@@ -92,6 +93,12 @@ def test_the_table(capsys):
     assert main(["inspect", str(PUBLISHED / "ERNIE-4.5-300B-A47B-PT"), "--device", "cpu"]) == 0
     out = capsys.readouterr().out
     assert "299,484,163,264" in out and "557.9 GiB in bfloat16" in out and "216.0 KiB" in out
+
+
+def test_an_encoder_has_no_kv_cache(inspect, tmp_path, capsys):
+    save_bert(tmp_path)
+    assert inspect(tmp_path)["memory"]["kv_cache_tokens"] == 0
+    assert main(["inspect", str(tmp_path), "--device", "cpu"]) == 0 and "KV cache" not in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -175,3 +175,8 @@ def test_one_cuda_graph_serves_any_mix_of_types():
         types.copy_(torch.tensor(values))
         graph.replay()
         assert_close(y, block()(rows(1, 33), torch.tensor([values]))[0])
+
+
+def test_banks_in_the_wrong_order_are_refused():
+    with pytest.raises(ConfigError, match="a TextMoE and then an ImageMoE"):
+        MultimodalMoE(ImageMoE(8, 4, 4, 2), TextMoE(8, 4, 4, 2))

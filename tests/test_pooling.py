@@ -126,7 +126,7 @@ def test_the_qwen3_embedding_layout(architecture, tied, tmp_path, start, device)
     save_tokenizer(tmp_path, "decoder")
     runner, ids = start(tmp_path, device=device, max_model_len=32), token_ids(50)
 
-    outputs = runner.embed([text_of(ids[:9]), text_of(ids)])
+    outputs = runner.embed([text_of(ids[:9]), text_of(ids)], PoolingParams(truncate=True))
     assert_close(outputs[0], unit(hidden_of(reference, [*ids[:9], SEP])[-1]))
     assert_close(outputs[1], unit(hidden_of(reference, [*ids[:31], SEP])[-1]))  # cut, but with its end token
     if tied:

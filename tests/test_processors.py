@@ -344,16 +344,6 @@ def test_split_media_collects_every_spelling_in_order() -> None:
     assert messages == before
 
 
-def test_split_media_can_refuse_paths() -> None:
-    def message(source: object) -> list[dict[str, Any]]:
-        return [{"role": "user", "content": [{"type": "video", "video": source}]}]
-
-    assert split_media(message("data:;base64,"), allow_paths=False)[2] == ["data:;base64,"]
-    for source in ("a.mp4", ["data:;base64,", "a.png"]):
-        with pytest.raises(RequestError, match="must be a data: URL"):
-            split_media(message(source), allow_paths=False)
-
-
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from model_executor import ModelExecutorError, Prompt, RequestError, SamplingParams
+from model_executor import ModelExecutorError, PoolingParams, Prompt, RequestError, SamplingParams
 from tests.tiny import VOCAB, assert_matches, token_ids
 from tests.tiny_text import with_tokenizer
 
@@ -64,6 +64,8 @@ def assert_usable(runner, reference):
         ("\ud800", {}, "surrogate"),
         (Prompt(text="a", token_ids=[5]), {}, "not both"),
         (Prompt(text="a", images=[b""]), {}, "only text"),
+        (Prompt(text="a", pixel_attention_mask=torch.ones(1)), {}, "only text"),
+        (Prompt(token_ids=5, embeds=torch.zeros(1, 64)), {}, "flat list"),
         (Prompt(embeds=torch.zeros(3, 65)), {}, r"\[rows, 64\]"),
         (Prompt(embeds=torch.full((3, 64), math.nan)), {}, "NaN"),
         (Prompt(token_ids=[5], token_type_ids=[1]), {}, "no experts"),
@@ -92,6 +94,12 @@ def test_bad_calls(folder, saved, start, reference):
         (lambda: runner.generate([PROMPT] * 2, [params()]), "2 prompts but 1 params"),
         (lambda: runner.generate(PROMPT, {"temperature": 0}), "SamplingParams, not dict"),
         (lambda: runner.generate([5] * 64), "kv_cache_tokens is 64"),
+        (lambda: SamplingParams(max_tokens=5), "Did you mean 'max_new_tokens'"),
+        (lambda: PoolingParams(normalise=True), "Did you mean 'normalize'"),
+        (lambda: Prompt(image=b""), "Did you mean 'images'"),
+        (lambda: runner.embed("a", PoolingParams(truncate=True)), "made to pool"),
+        (lambda: runner.step([runner.session()], token_ids=torch.tensor(5)), "a list of as many"),
+        (lambda: runner.chat([{"role": "user", "content": "Hi"}], chat_template_kwargs="x"), "must be a dict"),
         (lambda: runner.chat("hello"), "messages must be"),
         (lambda: runner.chat([{"role": "user"}]), "content"),
         (lambda: bare.generate("text"), "no tokenizer"),
@@ -164,6 +172,22 @@ def test_nan_of_a_request_that_is_aborted_mid_prompt_stays_out_too(poisoned, ref
     results = runner.as_completed([(0, [5], params(max_new_tokens=2)), (1, [*PROMPT, POISON] * 9, params())])
     next(results)
     results.close()
+    assert_usable(runner, reference)
+
+
+@pytest.mark.parametrize("hiding", ["cls", "processor"])
+def test_nan_that_the_output_does_not_show_stays_out_too(poisoned, reference, hiding):
+    runner, bad = poisoned(max_num_batched_tokens=20), [*PROMPT[:34], POISON]
+    if hiding == "cls":
+        assert runner.embed(bad, PoolingParams(pooling="cls")).isfinite().all()
+    else:
+        assert runner.generate(bad, params(logits_processor=lambda _, logits: logits.nan_to_num()))[0].error is None
+    assert_usable(runner, reference)
+
+
+def test_a_runner_made_in_inference_mode_works_outside_it(folder, start, reference):
+    with torch.inference_mode():
+        runner = start(folder, warmup=True)
     assert_usable(runner, reference)
 
 

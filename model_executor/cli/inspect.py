@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
         "KV cache": f"{memory.kv_cache_tokens:,} tokens at {_size(memory.kv_bytes_per_token)} each",
         "fits": "yes" if plan.fits else f"no. {plan.problem}",
     }
+    if not memory.kv_bytes_per_token:  # an encoder
+        del rows["KV cache"]
     for name, value in rows.items():
         print(f"{name:<16}{value}")
 

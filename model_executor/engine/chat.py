@@ -28,6 +28,8 @@ def chat_prompt(
     messages, images, videos = split_media(conversation)
     if tokenizer is None or not has_chat_template(tokenizer, processor):
         raise RequestError("The checkpoint has no chat template. Use generate or stream with a plain prompt.")
+    if not isinstance(template_arguments, Mapping):
+        raise RequestError(f"chat_template_kwargs must be a dict, not {type(template_arguments).__name__}.")
     if processor is None and (images or videos):
         raise RequestError("The messages hold an image or a video, but this model takes only text.")
     # Templates of text models expect strings, and those of vision models lists of parts.

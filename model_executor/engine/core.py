@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ _NOT_FINITE = f"The pooled output holds NaN or infinite values. {_OVERFLOW}"
 @dataclass
 class _InFlight:
     chunks: list[Chunk[Request]]
-    finite: dict[Request, Tensor]
+    finite: Iterable[tuple[Request, Tensor]]
     pooled: PooledRows | None
     draw: Draw | None
     fence: Fence
@@ -134,7 +134,7 @@ class Engine:
         elif not chunks and not self.scheduler.running and self.scheduler.waiting:
             self._fail_starved()
         if hidden is not None:
-            finite = _last_rows_finite(chunks, hidden)
+            finite = _last_rows_finite(chunks, hidden) if self.scheduler.prefix_caching else ()
             self._in_flight = _InFlight(chunks, finite, *self._emit(chunks, hidden), Fence(self.runner.device))
 
     def _encode(self, chunk: Chunk[Request]) -> bool:
@@ -174,9 +174,10 @@ class Engine:
         step.fence.wait()
         for request in step.pooled.deliver() if step.pooled else ():
             self._finish(request, "error", _NOT_FINITE)
+        for request, finite in step.finite:
+            request.tainted |= not finite
         for chunk in step.chunks:
-            if step.finite.get(chunk.sequence, True):
-                self.scheduler.publish(chunk)
+            self.scheduler.publish(chunk)
             if chunk.sequence.sampling is None and chunk.end == chunk.sequence.prompt_length:
                 self._finish(chunk.sequence, "stop")
         if (draw := step.draw) is None:
@@ -233,13 +234,20 @@ class Engine:
             self.scheduler.preempt_newest()
 
 
-def _last_rows_finite(chunks: list[Chunk[Request]], hidden: Tensor) -> dict[Request, Tensor]:
-    """For the chunks that end mid-prompt, which have no draw or pooled output yet to show a NaN.
+def _last_rows_finite(chunks: list[Chunk[Request]], hidden: Tensor) -> Iterable[tuple[Request, Tensor]]:
+    """For the chunks whose NaN no draw will show: mid-prompt, pooled, or with logits that a processor may replace.
 
     One spreads to the earlier rows of its pass, whose pages a healthy prompt could otherwise take from the cache.
     """
-    return {
-        chunk.sequence: download(hidden[sum(c.end - c.start for c in chunks[: index + 1]) - 1].isfinite().all())
-        for index, chunk in enumerate(chunks)
-        if chunk.end < len(chunk.sequence.token_ids)
-    }
+    if len(chunks) == len(hidden):  # No chunk has an earlier row.
+        return ()
+    last_rows, row = dict[Request, int](), 0
+    for chunk in chunks:
+        request, row = chunk.sequence, row + chunk.end - chunk.start
+        unseen = chunk.end < len(request.token_ids) or request.sampling is None or request.processors
+        if unseen and chunk.end - chunk.start > 1:
+            last_rows[request] = row - 1
+    if not last_rows:
+        return ()
+    rows = hidden.index_select(0, upload(array("i", last_rows.values()), hidden.device))
+    return zip(last_rows, download(rows.isfinite().all(1)), strict=True)

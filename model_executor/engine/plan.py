@@ -43,7 +43,7 @@ class MemoryPlan:
     weight_bytes: int
     working_bytes: int  # an estimate, without a vision encoder's; a runner on a GPU measures it instead
     kv_bytes_per_token: int
-    kv_cache_tokens: int  # 0 if the model does not fit
+    kv_cache_tokens: int  # 0 for an encoder, or if the model does not fit
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,8 @@ def _fit(runner: ModelRunner, settings: Settings, device: str, memory: Memory) -
             pages = cache_pages(runner, settings, working, replace(memory, free=memory.free - weights))
         except ConfigError as error:
             problem = str(error)
-    return MemoryPlan(memory.free, weights, working, runner.page_bytes // PAGE_SIZE, pages * PAGE_SIZE), problem
+    tokens = pages * PAGE_SIZE if runner.page_bytes else 0
+    return MemoryPlan(memory.free, weights, working, runner.page_bytes // PAGE_SIZE, tokens), problem
 
 
 def _remedy(runner: ModelRunner, settings: Settings, checkpoint: Checkpoint, memory: Memory) -> dict[str, str] | None:
@@ -141,7 +142,8 @@ def _remedy(runner: ModelRunner, settings: Settings, checkpoint: Checkpoint, mem
         plan, problem = _fit(_meta_runner(changed, checkpoint), changed, "", memory)
         if problem is None:
             remedy = candidate
-            if plan.kv_cache_tokens >= (settings.kv_cache_tokens or min(runner.max_length, _USEFUL_TOKENS)):
+            wanted = settings.kv_cache_tokens or min(runner.max_length, _USEFUL_TOKENS)
+            if plan.kv_cache_tokens >= wanted or not runner.page_bytes:
                 break
     return remedy
 

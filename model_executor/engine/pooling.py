@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from model_executor.engine.generation import run_to_end
 from model_executor.engine.prompts import PromptReader, checked_token_ids
 from model_executor.models import Model
 from model_executor.runner.pooling import PoolingReader, reader_of
-from model_executor.types.errors import RequestError
+from model_executor.types.errors import RequestError, TruncationWarning
 from model_executor.types.params import Pooling, PoolingParams
 from model_executor.types.prompt import ModelInputs, Prompt
 from model_executor.types.request import Request
@@ -55,7 +56,13 @@ class PoolingAdmission:
         require_task(model, task)
         method = params.pooling or config.method or ("last" if model.config.causal else "cls")
         normalize = {"embed": config.normalize, "token_embed": False}.get(task, config.activation != "Identity")
-        pooling = Pooling(task, method, normalize if params.normalize is None else params.normalize, params.dimensions)
+        normalize = normalize if params.normalize is None else params.normalize
+        pooling = Pooling(task, method, normalize, params.dimensions, params.truncate)
+        if params.truncate and self._cutter is None:
+            raise RequestError(
+                "truncate needs a tokenizer and a model made to pool: an encoder, a classifier or a checkpoint with "
+                "modules.json. Leave it out, and shorten long texts."
+            )
         if pooling.classifies and params.dimensions:
             raise RequestError(f"dimensions applies to embeddings, not to the task {task!r}.")
         if task == "token_embed" and params.pooling:
@@ -88,6 +95,10 @@ class PoolingAdmission:
         def admit(index: int) -> Request:
             inputs = self._inputs(encodings[index]) if index in encodings else self._prompts.read(prompts[index])
             request = self._admission.request(inputs)
+            limit = request.prompt_length
+            request.cut = index in encodings and bool(encodings[index].overflowing)
+            if request.cut and options[index].truncate is False:
+                raise RequestError(f"The text is longer than {limit} tokens, and truncate is off. Shorten or split it.")
             request.readers = (PoolingReader(self._model, options[index], self._length(request, options[index])),)
             return request
 
@@ -140,6 +151,8 @@ def _cutting_copy(tokenizer: Any, limit: int) -> Any:
 
 def pool(engine: Engine, requests: list[Request]) -> list[Tensor]:
     """Each request's output, in float32 on the host."""
+    if cut := [index for index, each in enumerate(requests) if each.cut and not reader_of(each).pooling.truncate]:
+        warnings.warn(TruncationWarning(cut, len(requests), requests[cut[0]].prompt_length), stacklevel=3)
     # Like lengths share a step, which spares an encoder's attention its padding.
     run_to_end(engine, dict.fromkeys(sorted(requests, key=lambda request: -request.prompt_length)))
     return admit_each(len(requests), lambda index: pooled_output(requests[index]))

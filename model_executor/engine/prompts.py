@@ -20,7 +20,7 @@ from model_executor.types.prompt import ModelInputs, Prompt, Span
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_MEDIA_FIELDS = ("images", "videos", "pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+_MEDIA_FIELDS = [name for name in vars(Prompt()) if name.startswith(("image", "video", "pixel"))]
 
 
 class PromptReader:
@@ -66,7 +66,7 @@ class PromptReader:
             raise RequestError("embeds goes alone, or with token_ids and embed_ranges.")
         given = (
             [(0, len(embeds))]
-            if prompt.embed_ranges is None and len(embeds) == len(prompt.token_ids)
+            if prompt.embed_ranges is None and len(embeds) == len(checked_token_ids(self._model, prompt.token_ids))
             else prompt.embed_ranges
         )
         try:

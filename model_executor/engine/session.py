@@ -127,7 +127,7 @@ def _checked_sequences(
     sequences = [session._open() for session in sessions]
     if len(set(sequences)) < len(sequences):
         raise RequestError("A session appears twice in one step.")
-    if not hasattr(given, "__len__") or len(given) != len(sessions):
+    if not hasattr(given, "__len__") or not getattr(given, "ndim", 1) or len(given) != len(sessions):
         raise RequestError(f"There are {len(sessions)} sessions, so the step needs a list of as many inputs.")
     return sequences
 

@@ -41,6 +41,7 @@ class Parts:
     warmup: Warmup
 
 
+@torch.inference_mode(False)  # Buffers made in that mode could not be written outside it, or by another thread.
 def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
     settings = filled_in = checkpoint.fill_in(settings)

@@ -200,6 +200,8 @@ class MultimodalMoE(_MoE):
 
     def __init__(self, text: TextMoE, image: ImageMoE) -> None:
         super().__init__()
+        if (getattr(text, "token_types", None), getattr(image, "token_types", None)) != ((TEXT,), (IMAGE, VIDEO)):
+            raise ConfigError("A MultimodalMoE takes a TextMoE and then an ImageMoE.")
         if text.rule._replace(shared=0) != image.rule or text.gate.weight.shape[1] != image.gate.weight.shape[1]:
             raise ConfigError("The two banks of a MultimodalMoE must have the same hidden_size, top_k and norm_min.")
         self.text, self.image = text, image

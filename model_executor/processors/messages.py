@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from model_executor.processors.sources import is_data_url
 from model_executor.types.errors import RequestError, suggest
 
 _MEDIA_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 
 
-def split_media(messages: object, *, allow_paths: bool = True) -> tuple[list[dict[str, Any]], list[Any], list[Any]]:
+def split_media(messages: object) -> tuple[list[dict[str, Any]], list[Any], list[Any]]:
     """New messages whose media parts are a bare {"type": "image"} or {"type": "video"}, the images, and the videos.
 
-    Sources are collected in order, and not read. A server passes `allow_paths=False`, so that its clients
-    cannot name its files.
+    Sources are collected in order, and not read.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a non-empty list, like [{"role": "user", "content": "Hello"}].')
@@ -26,8 +24,7 @@ def split_media(messages: object, *, allow_paths: bool = True) -> tuple[list[dic
         copy, content = dict(message), message.get("content")
         if isinstance(content, list | tuple):
             copy["content"] = [
-                _split_part(part, f"{where}.content[{number}]", media, allow_paths)
-                for number, part in enumerate(content)
+                _split_part(part, f"{where}.content[{number}]", media) for number, part in enumerate(content)
             ]
         elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise RequestError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}.")
@@ -35,7 +32,7 @@ def split_media(messages: object, *, allow_paths: bool = True) -> tuple[list[dic
     return result, media["image"], media["video"]
 
 
-def _split_part(part: object, where: str, media: dict[str, list[Any]], allow_paths: bool) -> dict[str, Any]:
+def _split_part(part: object, where: str, media: dict[str, list[Any]]) -> dict[str, Any]:
     if not isinstance(part, Mapping) or not isinstance(part.get("type"), str):
         raise RequestError(f'{where} must be an object with a type, like {{"type": "text", "text": "Hello"}}.')
     if part["type"] == "text":
@@ -51,7 +48,5 @@ def _split_part(part: object, where: str, media: dict[str, list[Any]], allow_pat
         source = source.get("url")
     if source is None:
         raise RequestError(f'{where} names no {kind}. Give {{"type": "{kind}_url", "{kind}_url": {{"url": ...}}}}.')
-    if not allow_paths and not all(map(is_data_url, source if isinstance(source, list | tuple) else [source])):
-        raise RequestError(f"{where} must be a data: URL. Paths are not read here, and URLs are never fetched.")
     media[kind].append(source)
     return {"type": kind}

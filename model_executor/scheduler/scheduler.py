@@ -23,7 +23,7 @@ class Scheduler:
         # Dicts serve as ordered sets, so that any request leaves in constant time.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
-        self.preemptions = 0
+        self.prefix_caching, self.preemptions = settings.prefix_caching, 0
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -53,7 +53,7 @@ class Scheduler:
     def publish(self, chunk: Chunk[Request]) -> None:
         """Offer the pages that a finished pass has filled to the prefix cache."""
         request = chunk.sequence
-        if chunk.end // PAGE_SIZE > request.published and self._settings.prefix_caching:
+        if chunk.end // PAGE_SIZE > request.published and self.prefix_caching and not request.tainted:
             while request.published < min(chunk.end, request.computed) // PAGE_SIZE:
                 self.pool.publish(request.pages[request.published], self._page_key(request, request.published))
                 request.published += 1
@@ -90,7 +90,7 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         """Start a request only with pages for all its known tokens, so that a prompt never stalls half-way."""
         found: list[int] = []
-        for index in range(request.skippable // PAGE_SIZE if self._settings.prefix_caching else 0):
+        for index in range(request.skippable // PAGE_SIZE if self.prefix_caching else 0):
             if (page := self.pool.find(self._page_key(request, index))) is None:
                 break
             found.append(page)

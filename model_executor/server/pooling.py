@@ -30,7 +30,10 @@ class PoolingCall(Call):
 
     def envelope(self) -> Json:
         tokens = sum(feed.request.prompt_length for feed in self.feeds)
-        return {"model": self.model.name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        if cut := sum(feed.request.cut for feed in self.feeds):
+            usage["truncated_inputs"] = cut
+        return {"model": self.model.name, "usage": usage}
 
 
 class EmbeddingCall(PoolingCall):

@@ -35,6 +35,20 @@ class CacheFullError(RequestError):
     """The KV cache has no room for a session's step. The session is as it was."""
 
 
+class TruncationWarning(UserWarning):
+    """Of a call's `count` texts, those at `indices` were cut to `limit` tokens."""
+
+    def __init__(self, indices: list[int], count: int, limit: int) -> None:
+        super().__init__(indices, count, limit)
+        self.indices, self.count, self.limit = indices, count, limit
+
+    def __str__(self) -> str:
+        return (
+            f"Cut {len(self.indices)} of {self.count} texts to {self.limit} tokens, first prompt {self.indices[0]}. "
+            "PoolingParams(truncate=True) cuts without this warning, and truncate=False refuses a long text."
+        )
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest known one, or else all of them."""
     names = sorted(known)

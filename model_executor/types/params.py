@@ -13,6 +13,7 @@ from model_executor.types.errors import CheckpointError, RequestError
 from model_executor.types.values import (
     BadValue,
     Check,
+    KnownKeywords,
     as_float,
     boolean,
     brief,
@@ -104,7 +105,7 @@ def _processor(value: Any) -> LogitsProcessor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams:
+class SamplingParams(KnownKeywords):
     """How to generate. None means "not given": the runner's `sampling` decides, then the checkpoint."""
 
     temperature: float | None = _option(number(0))  # 0 is greedy
@@ -200,13 +201,14 @@ def generation_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
 
 
 @dataclass(frozen=True)
-class PoolingParams:
+class PoolingParams(KnownKeywords):
     """How to pool. None means "not given": the checkpoint's sentence-transformers files decide."""
 
     task: str | None = _option(one_of(*POOLING_TASKS))
     pooling: str | None = _option(one_of(*POOLING_METHODS))
     normalize: bool | None = _option(boolean)
     dimensions: int | None = _option(whole(1))
+    truncate: bool | None = _option(boolean)  # a long text: None cuts it and warns, True only cuts, False refuses
 
     def __post_init__(self) -> None:
         check_fields(self, RequestError)
@@ -220,6 +222,7 @@ class Pooling:
     method: str
     normalize: bool
     dimensions: int | None = None
+    truncate: bool | None = None
 
     @property
     def classifies(self) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from model_executor.types.values import KnownKeywords
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class Prompt(KnownKeywords):
     """One input to the model: `text`, `token_ids` or `embeds`, with any media it refers to."""
 
     text: str | None = None

@@ -45,10 +45,12 @@ class Request(CachedSequence):
     key: int = 0  # 64 bits that decide its random draws
     processors: tuple[LogitsProcessor, ...] = ()
     readers: tuple[RowReader, ...] = ()
+    cut: bool = False  # Its text was longer than `prompt_length`.
 
     page_salts: dict[int, bytes] = field(default_factory=dict)  # what decides a page's content besides its tokens
     page_keys: list[bytes] = field(default_factory=list)
     published: int = 0  # pages that were offered to the prefix cache
+    tainted: bool = False  # Its pages may hold NaN, and no more are offered.
     cached_tokens: int | None = None  # None until it is first scheduled
 
     logprobs: list[Logprobs] = field(default_factory=list)

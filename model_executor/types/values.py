@@ -5,11 +5,11 @@ import reprlib
 from collections.abc import Callable
 from dataclasses import fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from model_executor.types.errors import ModelExecutorError, suggest
+from model_executor.types.errors import ModelExecutorError, RequestError, suggest
 
 Check = Callable[[Any], Any]
 
@@ -19,6 +19,16 @@ _brief.maxstring = _brief.maxother = 80
 
 class BadValue(ValueError):
     """Says what the value must be. `check_fields` adds the field's name and the value that was given."""
+
+
+class KnownKeywords:
+    """For dataclasses that users fill in: a misspelt keyword gets the nearest field's name, not a TypeError."""
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        known = cls.__dataclass_fields__  # type: ignore[attr-defined]
+        if unknown := given.keys() - known.keys():
+            raise RequestError(f"{cls.__name__} has no {min(unknown)!r}. {suggest(min(unknown), known)}")
+        return super().__new__(cls)
 
 
 def brief(value: object) -> str:
