@@ -103,9 +103,11 @@ def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Te
 
 def _expert_tiles(kind: str | None, load: float, card: Card) -> list[Tile]:
     if kind not in (None, NATIVE_FP8):
-        sizes = [(64, 4, 3), (64, 4, 5), (128, 4, 3), (128, 8, 4)] if load <= 32 else [(128, 8, 3), (256, 8, 3)]
+        if load > 32:
+            return [Tile(128, n, 64, 8, stages) for n, stages in product((128, 256), (3, 4))]
         rows = {min(max(int(load * times), 16), 128) for times in (2, 4)}
-        return [Tile(m, n, 64, warps, stages) for m in sorted(rows) for n, warps, stages in sizes]
+        sizes = product(sorted(rows), (64, 128), [(64, 3), (64, 4), (64, 5), (128, 2), (128, 3)])
+        return [Tile(m, n, k, 4, stages) for m, n, (k, stages) in sizes]
     tiles = []
     if load <= 8:
         tiles += [Tile(16, 32, 128, 4, 4), Tile(16, 32, 256, 4, 3), Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 4)]

@@ -152,7 +152,7 @@ def _columns(x_ptrs: tl.tensor, live: tl.tensor, first: tl.tensor, INPUTS: tl.co
 @triton.jit
 def packed_product(
     x_ptrs: tl.tensor, live: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, weight_row: tl.tensor,
-    INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr,
+    INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, UNROLL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Rows x_ptrs [M] times the packed rows weight_row [N] -> [M, N].
 
@@ -162,7 +162,7 @@ def packed_product(
     STEPS: tl.constexpr = (INPUTS + K - 1) // K
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     product = tl.zeros((weight_row.shape[0], x_ptrs.shape[0]), tl.float32)
-    for step in range(STEPS):
+    for step in tl.range(STEPS, loop_unroll_factor=UNROLL):
         if GROUP is not None:
             scale = tl.load(scales_ptr + weight_row * STEPS + step)[:, None]
         if FORMAT == "int4":

@@ -103,7 +103,8 @@ def tile_product(
     """The live ones of the rows x_row [M] times the `weight_rows` of one matrix from `first` -> [M, N]."""
     weight_row = matrix.to(tl.int64) * HALVES * OUTPUTS + weight_rows(first, OUTPUTS, HALVES, N)
     if scales_ptr is not None and x_scales_ptr is None:
-        product = packed_product(x_ptr + x_row * X_STRIDE, live, source, scales_ptr, weight_row, INPUTS, FORMAT, GROUP)
+        x_rows = x_ptr + x_row * X_STRIDE
+        product = packed_product(x_rows, live, source, scales_ptr, weight_row, INPUTS, FORMAT, GROUP, (K + 63) // 64)
     else:
         x_ptrs = x_ptr + x_row[:, None] * X_STRIDE + tl.arange(0, K)[None, :]
         if not TMA:

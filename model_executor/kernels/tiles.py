@@ -63,7 +63,7 @@ def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int 
 
 @cache
 def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outputs: int, inputs: int) -> Tile:
-    """For matrices in the format `kind` that each meet `load` rows. Packed ones go by their groups, and ignore k."""
+    """For matrices in the format `kind` that each meet `load` rows. Packed ones take k / 64 groups at a time."""
     if kind == "native-fp8":
         large = load > 64 and card.hopper
         rule = Tile(128, 256, 128, 8, 4, tma=True) if large else Tile(64, 128, 128, 4, 3, tma=card.hopper)
