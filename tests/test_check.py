@@ -59,6 +59,13 @@ def test_sound_models_pass_at_every_place(family, weights, folder_of, device):
     assert found == ["loading", *inputs, "embeddings", *layers, "final norm", "logits", "warm-up", "decoding"]
 
 
+def test_quantisation_is_left_out_of_the_comparison(folder_of, tmp_path):
+    fp8 = json.loads((PUBLISHED / "Qwen3-30B-A3B-FP8" / "config.json").read_text())["quantization_config"]
+    packed = copy_of(folder_of("llama"), tmp_path, quantization_config=fp8)
+    assert places(check_model(packed, weights="random", num_layers=1, device="cpu"))[-1] == "decoding"
+    assert places(check_model(folder_of("llama"), quantization="int8", device="cpu"))[-1] == "decoding"
+
+
 def renaming(base, names):
     class Renamed(base):
         def weight_map(self, keys):

@@ -142,6 +142,7 @@ def test_rerank_with_a_cross_encoder(start, tmp_path):
         (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template is not one"),
         (CHAT, HELLO | {"response_format": {"type": "xml"}}, 400, "response_format.type"),
         (CHAT, HELLO | {"json_schema": {"type": "nothing"}}, 400, "cannot be enforced"),
+        (CHAT, HELLO | {"json_schema": {"$ref": "#"}}, 400, "no value satisfies it"),
         (CHAT, HELLO | {"tools": [TOOL]}, 400, "needs a chat template"),
         (CHAT, HELLO | {"tools": [TOOL, TOOL]}, 400, "earlier tool"),
         (CHAT, HELLO | {"tool_choice": TOOL}, 400, "not among the tools"),
@@ -163,7 +164,7 @@ def test_errors_have_openais_shape_and_name_the_cause(api, path, body, status, c
     response = api.post(path, **body)
     error = response.json()["error"]
     assert response.status_code == status and cause in error["message"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() == {"message", "type", "param", "code"} and "\n" not in error["message"]
 
 
 def test_bodies_that_are_no_json_object_or_have_no_length(api):
@@ -203,6 +204,25 @@ def test_a_full_queue_answers_429_while_the_engine_is_busy(start, saved):
             go.set()
         assert sorted(call.result().status_code for call in calls) == [200, 200, 429] and health == 200
         assert api.complete([5]).choices
+
+
+def test_a_burst_of_large_calls_cannot_overfill_the_queue(start, saved):
+    go, content = threading.Event(), json.dumps({"prompt": [5], "max_tokens": 1, "n": 8}).encode()
+    waits, together = SamplingParams(logits_processor=lambda _, logits: go.wait() and logits), threading.Barrier(4)
+
+    def body():
+        yield content[:1]
+        together.wait()
+        yield content[1:]
+
+    with hosted(start(saved("llama")[0], max_num_seqs=1, sampling=waits), max_queue=7) as api:
+        with ThreadPoolExecutor(3) as pool:
+            calls = [pool.submit(api.http.post, COMPLETE, content=body()) for _ in range(3)]
+            eventually(lambda: together.n_waiting == 3 and api.http.get("/health"))
+            together.wait()
+            eventually(lambda: sum(call.done() for call in calls) == 2)
+            go.set()
+        assert sorted(call.result().status_code for call in calls) == [200, 429, 429]
 
 
 def test_a_failed_request_fails_alone(api):
@@ -250,6 +270,14 @@ def test_the_key_guards_a_process_and_sigterm_lets_its_calls_finish(saved):
         next(stream)
         api.process.send_signal(signal.SIGTERM)
         assert len(list(stream)) == 999 and api.process.wait() == 0
+
+
+def test_a_second_signal_cuts_calls_off_without_a_traceback(saved):
+    with launched(saved("llama", max_position_embeddings=32768)[0]) as api, connect(api, COMPLETE, ENDLESS) as client:
+        eventually(lambda: api.metric("requests_running"))
+        api.process.send_signal(signal.SIGTERM)
+        api.process.send_signal(signal.SIGINT)
+        assert api.process.wait() == 0 and client.recv(100) == b""
 
 
 def test_a_taken_port_fails_before_the_model_loads(api, saved, capsys):

@@ -3,6 +3,8 @@
 import json
 import random
 
+import openai
+import pydantic
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -109,6 +111,35 @@ def test_a_round_trip_with_the_official_client(api):
     history = [user("Hi"), single.model_dump(), {"role": "tool", "tool_call_id": "x", "content": "Done"}]
     prompt = api.decode(api.post("/tokenize", messages=history, tools=TOOLS).json()["tokens"])
     assert json.dumps(TOOLS[0]) in prompt and F in prompt and "<tool_response>\nDone" in prompt
+
+
+def test_strict_tools_hold_the_calls_that_the_model_chooses_to_make(api):
+    class Switch(pydantic.BaseModel):
+        on: bool
+
+    def ask(text):
+        api.will_say(text)
+        tools = [openai.pydantic_function_tool(Switch, name="f"), {"type": "function", "function": {"name": "g"}}]
+        return summary(api.chat("Hi", tools=tools, n=2).choices[1].message.model_dump())
+
+    assert ask("No need.") == ("", "No need.", [])
+    wrong, loose = F.replace('"on"', '"ox"'), F.replace('"f"', '"g"').replace("true", "12")
+    message = ask(f"<think>\n{wrong}\n</think>\nOk\n{wrong}\n{loose}\n{wrong}")
+    assert message == (wrong, "Ok", [CALLED, ("g", '{"on": 12}'), CALLED])
+
+
+def test_one_call_at_most_is_not_cut_short_by_a_mention_of_the_tag(api):
+    thought, tight = "Use <tool_call></tool_call> tags.", F.replace("\n", "")
+    for calls in (F + F, tight + tight):
+        api.will_say(f"<think>{thought}</think>{calls}")
+        message = api.chat("Hi", tools=TOOLS, parallel_tool_calls=False).choices[0].message
+        assert summary(message.model_dump()) == (thought, "", [CALLED])
+
+
+@pytest.mark.parametrize("value", ["</s>", "a <think> b"])
+def test_a_schema_may_spell_a_special_token(api, value):
+    api.will_say("")
+    assert json.loads(api.chat("Hi", extra_body={"json_schema": {"const": value}}).choices[0].message.content) == value
 
 
 def test_a_grammar_is_not_taken_for_reasoning(api):

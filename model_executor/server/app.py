@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -20,13 +19,7 @@ from model_executor.types.values import brief
 if TYPE_CHECKING:
     from model_executor.server.service import Service
 
-_POSTS = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "completion",
-    "/v1/embeddings": "embedding",
-    "/v1/rerank": "rerank",
-    "/tokenize": "tokenize",
-}
+_POSTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/tokenize")
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -62,18 +55,17 @@ class _Post:
     """A bare ASGI endpoint: it reads its own body and writes its own chunks, with nothing in between."""
 
     gate: Gate
-    kind: str
+    path: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        await self.gate.enter(request).handle(self.kind, request, send)
+        await self.gate.enter(request).handle(self.path, request, send)
 
 
 def make_app(gate: Gate) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    for path, kind in _POSTS.items():
-        endpoint: Callable[..., Awaitable[None]] = _Post(gate, kind)
-        app.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
+    for path in _POSTS:
+        app.add_route(path, _Post(gate, path), methods=["POST"])  # type: ignore[arg-type]
     for error in (RequestError, HTTPException, Exception):
         app.add_exception_handler(error, _refuse)
 

@@ -35,7 +35,7 @@ class ServedModel:
         self.takes_tools = re.search(r"\btools\b", template) is not None
         added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
         # Decoding drops special tokens, and the parser must see these.
-        self.special_tags = {i: token.content for i, token in added.items() if token.special and token.content in TAGS}
+        self.special_tags = {i: tag.content for i, tag in added.items() if tag.special and tag.content in self.tags}
 
     def card(self, name: str | None = None) -> Json:
         if name not in (None, self.name):

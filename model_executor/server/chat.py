@@ -6,6 +6,7 @@ import inspect
 from dataclasses import replace
 from itertools import islice
 
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from model_executor.engine.chat import chat_prompt
@@ -15,6 +16,7 @@ from model_executor.server.markup import CALL, END_CALL, END_THINK, RESPONSE, TH
 from model_executor.server.media import MediaReader
 from model_executor.server.protocol import Fields, Json, array, between, from_json, mapping, string
 from model_executor.server.tools import Tools
+from model_executor.types.params import LogitsProcessor
 from model_executor.types.prompt import Prompt
 from model_executor.types.results import Logprobs, Piece
 from model_executor.types.values import boolean, one_of
@@ -47,8 +49,8 @@ class ChatCall(GeneratingCall):
                 raise body.error("tools", f'needs a chat template with tools and {CALL}, or tool_choice "required".')
             if sampling.json_schema is not None:
                 raise body.error("tools", 'cannot be called under a JSON schema. Set tool_choice to "none".')
-            if not tools.parallel:
-                sampling = replace(sampling, stop=(*sampling.stop, END_CALL))
+            if not tools.parallel:  # Reasoning or an argument may mention the tag, but not at the start of a line.
+                sampling = replace(sampling, stop=(*sampling.stop, f"\n{END_CALL}"))
 
         text = prompt.text or ""
         thinking = text.rstrip().endswith(THINK)
@@ -59,15 +61,20 @@ class ChatCall(GeneratingCall):
             text += (f"\n{END_THINK}\n\n" if thinking else "") + (f"{CALL}\n" if forced and CALL in model.tags else "")
             state, tags = "call" if forced else "content", []
         prompt = MediaReader(model.options).resolve(replace(prompt, text=text))
-        shown = {token: tag for token, tag in model.special_tags.items() if tag in model.tags}
-        self.admit(model.parts.prompts.read(prompt, add_special_tokens=False), sampling, shown)
+        self.admit(model.parts.prompts.read(prompt, add_special_tokens=False), sampling, model.special_tags)
         self._parsers = [MarkupParser(state, tags) for _ in self.feeds]
+        self._parallel = tools.parallel
         self._calls: dict[int, int] = {}  # how many each choice has made, from its first piece on
+        if tools.strict_schema is not None:
+            for feed in self.feeds:
+                feed.request.processors += (_holding_calls(model, tools.strict_schema, MarkupParser(state, tags)),)
 
     def choice(self, index: int, piece: Piece) -> Json:
         parsed = self._parsers[index].feed(piece.text or "", piece.finish_reason)
         message: Json = {} if index in self._calls else {"role": "assistant", "content": ""}
         earlier = self._calls.get(index, 0)
+        if not self._parallel:
+            del parsed.calls[1 - earlier :]
         self._calls[index] = earlier + len(parsed.calls)
         if parsed.reasoning:
             message["reasoning_content"] = parsed.reasoning
@@ -89,6 +96,22 @@ class ChatCall(GeneratingCall):
 
         row = ranked(given)
         return entry(token) | {"top_logprobs": [entry(each) for each in islice(row, self._top)]}
+
+
+def _holding_calls(model: ServedModel, schema: Json, parser: MarkupParser) -> LogitsProcessor:
+    """Leaves the model free, but holds each call that it opens to the schema. Runs on the engine's thread."""
+    constrain, seen, start = model.parts.admission.grammars.processor(schema, inside_text=True), 0, 0
+
+    def process(new_ids: list[int], logits: Tensor) -> Tensor:
+        nonlocal seen, start
+        for token in new_ids[seen:]:
+            seen += 1
+            if parser.state != "call":
+                start = seen
+            parser.feed(model.spelling(token)[0])
+        return constrain(new_ids[start:], logits) if parser.state == "call" else logits
+
+    return process
 
 
 def read_messages(model: ServedModel, body: Fields, tools: Tools) -> Prompt:

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from model_executor.server.options import ServerOptions
@@ -70,7 +71,10 @@ class Server:
         """Returns after a signal, once the running calls have finished. A second signal cuts them off."""
 
         def stop(*_: object) -> None:
-            self._uvicorn.force_exit, self._uvicorn.should_exit = self._uvicorn.should_exit, True
+            if self._uvicorn.should_exit:
+                with suppress(RuntimeError):  # The loop may just have ended.
+                    self._loop.result().call_soon_threadsafe(self._hang_up)
+            self._uvicorn.should_exit = True
 
         signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         handlers = {number: signal.signal(number, stop) for number in signals}
@@ -79,16 +83,21 @@ class Server:
             print(f"Serving {self._gate.loaded().model.name} at {self.url}/v1", file=sys.stderr, flush=True)
             if self._options.api_key is None and not ipaddress.ip_address(self.host).is_loopback:
                 print("warning: there is no API key, so whoever can reach this address can use it.", file=sys.stderr)
-            while self._thread.is_alive() and not self._uvicorn.force_exit:
+            while self._thread.is_alive():
                 self._thread.join(0.2)  # A signal that lands on another thread would not end a longer wait.
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             self.close()
 
+    def _hang_up(self) -> None:
+        """Each call then ends as if its client had left. uvicorn's own forced exit logs a traceback for each."""
+        for connection in list(self._uvicorn.server_state.connections):
+            connection.transport.abort()
+
     def close(self) -> None:
         self._uvicorn.should_exit = True
-        self._thread.join(1 if self._uvicorn.force_exit else None)
+        self._thread.join()
         self._socket.close()
         service, self._gate.service = self._gate.service, None
         if service is not None:

@@ -34,30 +34,30 @@ class MarkupParser:
 
     def __init__(self, state: State, tags: Collection[str]) -> None:
         """`state` is where the prompt leaves off, and `tags` are those that count inside the content."""
-        self._state, self._tags, self._held = state, tags, ""
+        self.state, self._tags, self._held = state, tags, ""
         self._after_tag = state == "reasoning"
 
     def feed(self, text: str, finish_reason: str | None = None) -> Parsed:
         self._held += text
         parsed, last = Parsed(), finish_reason is not None
-        if self._state == "opening":
+        if self.state == "opening":
             start = self._held.lstrip("\n")
             if start.startswith(THINK):
                 self._enter("reasoning", start.removeprefix(THINK))
             elif last or not THINK.startswith(start):
-                self._state = "content"
+                self.state = "content"
             else:
                 return parsed
-        while self._read_call(parsed, finish_reason) if self._state == "call" else self._read_text(parsed, last):
+        while self._read_call(parsed, finish_reason) if self.state == "call" else self._read_text(parsed, last):
             pass
         return parsed
 
     def _enter(self, state: State, rest: str) -> None:
-        self._state, self._held, self._after_tag = state, rest, True
+        self.state, self._held, self._after_tag = state, rest, True
 
     def _read_text(self, parsed: Parsed, last: bool) -> bool:
         """Release text up to the next tag, and say whether there was one."""
-        held, thinking = self._held.lstrip("\n") if self._after_tag else self._held, self._state == "reasoning"
+        held, thinking = self._held.lstrip("\n") if self._after_tag else self._held, self.state == "reasoning"
         tags = (END_THINK,) if thinking else self._tags
         end, tag = min(((held.find(tag), tag) for tag in tags if tag in held), default=(len(held), None))
         if tag is None and not last:

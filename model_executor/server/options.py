@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from model_executor.server.protocol import between
 from model_executor.types.errors import ConfigError, suggest
-from model_executor.types.values import BadValue, Check, check_fields, is_whole, number, whole
+from model_executor.types.values import BadValue, Check, check_fields, number, whole
 
 KEY_VARIABLE = "MODEL_EXECUTOR_API_KEY"
 
@@ -19,12 +20,6 @@ def _word(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise BadValue("a string that is not empty.")
     return value.strip()
-
-
-def _port(value: Any) -> int:
-    if not is_whole(value) or not 0 <= value <= 65535:
-        raise BadValue("a whole number from 0 to 65535.")
-    return int(value)
 
 
 def _several(value: Any) -> Sequence[Any]:
@@ -58,7 +53,7 @@ def _option(default: Any, check: Check, text: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = _option("127.0.0.1", _word, "The address to listen on; 0.0.0.0 is every interface.")
-    port: int = _option(8000, _port, "The port to listen on; 0 takes a free one.")
+    port: int = _option(8000, between(0, 65535), "The port to listen on; 0 takes a free one.")
     api_key: str | None = _option(None, _word, f"Clients must send this key. Also read from {KEY_VARIABLE}.")
     served_model_name: str | None = _option(
         None, _word, "The model's name in the API, in place of the `model` setting."

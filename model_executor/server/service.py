@@ -30,11 +30,11 @@ T = TypeVar("T")
 WORKERS = 8  # Each may hold a decoded image.
 BODY_TIMEOUT = 120  # seconds
 _CALLS: dict[str, Callable[[ServedModel, Fields], Call]] = {
-    "chat": ChatCall,
-    "completion": CompletionCall,
-    "embedding": EmbeddingCall,
-    "rerank": RerankCall,
-    "tokenize": TokenizeCall,
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+    "/v1/embeddings": EmbeddingCall,
+    "/v1/rerank": RerankCall,
+    "/tokenize": TokenizeCall,
 }
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -60,13 +60,12 @@ class Service:
     async def scrape(self) -> bytes:
         return await self._loop.run_in_executor(self._scraper, self._metrics.scrape)
 
-    async def handle(self, kind: str, request: Request, send: Send) -> None:
-        if self._load >= self._capacity:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", "queue_full")
+    async def handle(self, path: str, request: Request, send: Send) -> None:
+        self._check_load(self._load)
         self._load += 1
         try:
             body = await self._read_body(request)
-            answer = asyncio.create_task(self._answer(kind, body, request, send))
+            answer = asyncio.create_task(self._answer(path, body, request, send))
             # Once the body is read, all that can still arrive is the news that the client has left.
             left = asyncio.ensure_future(request.receive())
             try:
@@ -80,6 +79,10 @@ class Service:
             pass
         finally:
             self._load -= 1
+
+    def _check_load(self, others: int) -> None:
+        if others >= self._capacity:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", "queue_full")
 
     async def _read_body(self, request: Request) -> bytes:
         body, declared = bytearray(), int(request.headers.get("content-length", 0))
@@ -97,10 +100,12 @@ class Service:
         if size > self._options.max_body_bytes:
             raise ApiError(413, f"The body is larger than the server's max_body_mb of {self._options.max_body_mb:g}.")
 
-    async def _answer(self, kind: str, body: bytes, request: Request, send: Send) -> None:
+    async def _answer(self, path: str, body: bytes, request: Request, send: Send) -> None:
         arrived = time.monotonic()
-        call = await self._in_worker(lambda: self._admit(kind, body))
+        call = await self._in_worker(self._admit, path, body)
         job, extra = Job(call, arrived), max(len(call.feeds) - 1, 0)
+        if extra:  # Until now it counted as one sequence, as did all the others of a burst.
+            self._check_load(self._load - 1)
         self._load += extra
         self.stepper.submit(job)
         try:
@@ -114,9 +119,9 @@ class Service:
             job.abandoned = True
             self._load -= extra
 
-    def _admit(self, kind: str, body: bytes) -> Call:
+    def _admit(self, path: str, body: bytes) -> Call:
         try:
-            return _CALLS[kind](self.model, Fields.parse(body))
+            return _CALLS[path](self.model, Fields.parse(body))
         except RecursionError:
             raise RequestError("The body is nested too deeply.") from None
 
@@ -124,18 +129,15 @@ class Service:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for news in job:
-                if call.is_slow(news):
-                    text = await self._loop.run_in_executor(self._workers, call.chunks, news)
-                else:
-                    text = call.chunks(news)
+                text = await self._in_worker(call.chunks, news) if call.is_slow(news) else call.chunks(news)
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             text = call.last_chunks()
         except ApiError as error:  # The status has gone out already. OpenAI's clients raise on this event.
             text = f"data: {to_json(error.body())}\n\ndata: [DONE]\n\n"
         await send({"type": "http.response.body", "body": text.encode()})
 
-    async def _in_worker(self, work: Callable[[], T]) -> T:
-        return await self._loop.run_in_executor(self._workers, work)
+    async def _in_worker(self, work: Callable[..., T], *arguments: object) -> T:
+        return await self._loop.run_in_executor(self._workers, work, *arguments)
 
 
 def _encode(answer: Json) -> bytes:

@@ -15,13 +15,14 @@ class Tools:
         given = body.take("tools", array, [])
         if len(given) > MAX_TOOLS:
             raise body.error("tools", f"has {len(given)} entries, but the limit is {MAX_TOOLS}.")
-        parameters, strict = dict[str, Json](), False
+        parameters, strict = dict[str, Json](), set[str]()
         for index, tool in enumerate(given):
             function = _function(Fields(tool, f"tools[{index}]"))
             if (name := function.need("name", string)) in parameters:
                 raise function.error("name", f"is {brief(name)}, which an earlier tool has too.")
             parameters[name] = function.take("parameters", mapping, {"additionalProperties": False})
-            strict |= function.take("strict", boolean, False)
+            if function.take("strict", boolean, False):
+                strict.add(name)
             function.take("description", string)
             function.finish()
 
@@ -33,13 +34,11 @@ class Tools:
             parameters, choice = {name: parameters[name]}, "required"
         if choice == "required" and not given:
             raise body.error("tool_choice", "asks for a call, but there are no tools.")
-        if choice == "auto" and strict:
-            raise body.error(
-                "tools", 'has a strict function, which needs a tool_choice that names it or is "required".'
-            )
         self.offered: list[Json] = [] if choice == "none" else given
         self.parallel: bool = body.take("parallel_tool_calls", boolean, True)
         self.forced_schema = _call_schema(parameters) if choice == "required" else None
+        held = {name: schema if name in strict else {} for name, schema in parameters.items()}
+        self.strict_schema = _call_schema(held) if choice == "auto" and strict else None
 
 
 def response_schema(body: Fields) -> Json | None:

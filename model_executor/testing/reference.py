@@ -126,6 +126,8 @@ def _narrowed(raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
     """All MLPs shrink by one factor, since a shared expert's width must stay a multiple of a routed one's."""
     raw = copy.deepcopy(dict(raw))
     text, vision = raw.get("text_config") or raw, raw.get("vision_config") or {}
+    for part in (raw, text):
+        part.pop("quantization_config", None)  # The random weights are plain.
     sizes = {key: torch.tensor(value) for key, value in text.items() if key.endswith("intermediate_size") and value}
     common = math.gcd(*(width for size in sizes.values() for width in size.flatten().tolist()))
     factor = common // _LEAST_WIDTH if common and common % _LEAST_WIDTH == 0 else 1
