@@ -33,6 +33,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 OPTIONS = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"repetition_penalty": 1.2}, {"seed": 1, "stop": "\n" * 9}]
+WORDS = ["a", "red", "fox", "café", "jumps", "over", "the", "dog", "42", "再见"]
 BAD = [
     (CHAT, "{", 400),
     (CHAT, '{"messages": []}', 400),
@@ -46,8 +47,8 @@ BAD = [
 
 
 def text(draw):
-    """Half of them start alike, for the prefix cache."""
-    return draw.choice(["", "Once upon a time, " * 3]) + "".join(draw.choices("abcdefgh é", k=draw.randint(1, 80)))
+    """Half of them start alike, for the prefix cache. The words are few, or the tokenizer's cache would grow."""
+    return draw.choice(["", "Once upon a time, " * 3]) + " ".join(draw.choices(WORDS, k=draw.randint(1, 16)))
 
 
 def generation(draw):
