@@ -19,7 +19,7 @@ def expert_costs(module: nn.Module, text_rows: float, image_rows: float = 0) -> 
     for bank in module.modules():
         if isinstance(bank, TextMoE | ImageMoE):
             experts, top_k = bank.experts, bank.rule.top_k
-            size, rows = 3 * experts.down[0].numel(), text_rows if isinstance(bank, TextMoE) else image_rows
+            size, rows = 3 * experts.down.shape[1:].numel(), text_rows if isinstance(bank, TextMoE) else image_rows
             multiplied += size * (rows * top_k + (text_rows + image_rows) * experts.shared)
             read += size * (experts.routed * (1 - (1 - top_k / experts.routed) ** rows) + experts.shared)
     return multiplied, read

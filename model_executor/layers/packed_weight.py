@@ -76,7 +76,7 @@ class PackedView(Packed):
     def numel(self) -> int:
         return self.shape.numel()
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> PackedView:
+    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> PackedView:
         return replace(self, data=self.data[index], scales=self.scales[index])
 
     def transpose(self, first: int, second: int) -> PackedView:
