@@ -9,6 +9,7 @@ from model_executor.types.errors import (
     CheckpointError,
     ConfigError,
     ModelExecutorError,
+    RankError,
     RequestError,
     TruncationWarning,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "ModelExecutorError",
     "PoolingParams",
     "Prompt",
+    "RankError",
     "RequestError",
     "Runner",
     "SamplingParams",

@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):  # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _follow_rank_0(arguments)
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
         return status
@@ -34,6 +35,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
+def _follow_rank_0(arguments: argparse.Namespace) -> None:
+    """Under torchrun, ports and files are rank 0's alone. The other ranks never return from here."""
+    if arguments.command in ("run", "chat", "embed", "serve") and os.environ.get("RANK", "0") != "0":
+        from model_executor.cli.options import settings_of, start_runner
+        from model_executor.parallel.torchrun import torchrun_place
+
+        if torchrun_place(settings := settings_of(arguments)) is not None:
+            start_runner(settings)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="model-executor", description="Run language and vision models.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -41,7 +52,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         module = import_module(f"model_executor.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=name)
         if argv and argv[0] == name:  # Only a command's own parser can find an optional argument after the flags.
             return command.parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)

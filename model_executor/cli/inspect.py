@@ -43,6 +43,12 @@ def run(arguments: argparse.Namespace) -> None:
     }
     if not memory.kv_bytes_per_token:  # an encoder
         del rows["KV cache"]
+    if len(plan.ranks) > 1:
+        rows["device"] += f", for each of {len(plan.ranks)} ranks"
+        rows["weights"] += ", on rank 0"
+        for index, rank in enumerate(plan.ranks):
+            heads = f"{rank.heads} heads, {rank.kv_heads} KV heads"
+            rows[f"rank {index}"] = f"{rank.parameters:,} parameters in {_size(rank.weight_bytes)}, {heads}"
     for name, value in rows.items():
         print(f"{name:<16}{value}")
 

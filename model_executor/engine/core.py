@@ -26,7 +26,7 @@ from model_executor.runner.sampler import Draw, Sampler
 from model_executor.runner.transfer import Fence, download, upload
 from model_executor.scheduler.scheduler import Scheduler
 from model_executor.types.batch import PAGE_SIZE
-from model_executor.types.errors import RequestError
+from model_executor.types.errors import RankError, RequestError
 from model_executor.types.request import Chunk, Request
 from model_executor.types.results import FinishReason
 
@@ -113,6 +113,7 @@ class Engine:
             for request in (*self.scheduler.running, *self.scheduler.waiting):
                 self._finish(request, "abort")
             self.closed, self._in_flight = True, None
+            self.runner.close()
             del self.runner
 
     def step(self) -> None:
@@ -172,6 +173,8 @@ class Engine:
 
     def _collect(self, step: _InFlight) -> None:
         step.fence.wait()
+        if self.runner.failure:  # The wait ended because the collectives were cut short, so the results are garbage.
+            raise RankError(self.runner.failure)
         for request in step.pooled.deliver() if step.pooled else ():
             self._finish(request, "error", _NOT_FINITE)
         for request, finite in step.finite:

@@ -12,6 +12,7 @@ from model_executor.kernels.backend import HAS_TRITON
 from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
 from model_executor.layers.quantization import quantize_layers
+from model_executor.layers.sharding import Shard, require_whole_groups
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.exported import load_exported, restore_layouts
 from model_executor.loaders.load import load_weights, randomize_weights
@@ -21,6 +22,7 @@ from model_executor.loaders.quantized_formats import read_format
 from model_executor.loaders.sentence_transformers import read_pooling_config
 from model_executor.loaders.tensors import SafetensorsSource, StateDictSource, TensorSource
 from model_executor.models import CausalLM, Model
+from model_executor.models.sharding import shard_model
 from model_executor.registry import MODELS, import_plugins
 from model_executor.types.errors import CheckpointError, ConfigError, suggest
 from model_executor.types.settings import Settings
@@ -48,8 +50,8 @@ def require_cache_support(settings: Settings, device: torch.device) -> None:
             )
 
 
-def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
-    """The model on the meta device: its shapes and dtypes, without memory."""
+def build_model(settings: Settings, checkpoint: Checkpoint, shard: Shard | None = None) -> Model:
+    """The model on the meta device: its shapes and dtypes, without memory. It is whole unless a shard is given."""
     settings = checkpoint.fill_in(settings)
     import_plugins(settings.plugins)
     cls, form = _model_class(checkpoint.config), read_format(checkpoint.config)
@@ -72,12 +74,18 @@ def build_model(settings: Settings, checkpoint: Checkpoint) -> Model:
     model.to(getattr(torch, dtype))
     if "kv_cache" in settings.quantization and not config.causal:
         raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
+    if shard is not None:
+        if checkpoint.manifest is not None:
+            raise ConfigError("An export cannot be split. Set tensor_parallel to 1, or load the original checkpoint.")
+        shard_model(model, shard)
     if checkpoint.manifest is not None:
         restore_layouts(model, checkpoint.manifest)
     elif form is None:
         quantize_layers(model.layers, settings.quantization)
     else:
         lay_out_by_config(model, model.layers, form, settings.quantization)
+        if shard is not None:
+            require_whole_groups(model.layers)
     return model.eval()
 
 

@@ -14,6 +14,7 @@ from model_executor.kernels.packed import Packed
 from model_executor.layers import GatedMLP, ImageMoE, TextMoE
 from model_executor.layers.packed_weight import count_weights, operand
 from model_executor.layers.quantization import packable, weights_of
+from model_executor.layers.sharding import Shard
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.quantized_formats import read_format
 from model_executor.loaders.tensors import tensor_names
@@ -47,6 +48,14 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True)
+class RankPlan:
+    parameters: int
+    weight_bytes: int
+    heads: int
+    kv_heads: int
+
+
+@dataclass(frozen=True)
 class Plan:
     model: str
     architecture: str
@@ -59,7 +68,8 @@ class Plan:
     quantization: dict[str, str]
     max_model_len: int
     device: str
-    memory: MemoryPlan
+    memory: MemoryPlan  # of rank 0, which needs the most
+    ranks: list[RankPlan]
     fits: bool
     problem: str | None
     would_fit_with: dict[str, str] | None  # a value for the `quantization` setting
@@ -71,12 +81,15 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
         chosen = choose_device(settings.device)
         require_cache_support(settings, chosen)
         device, available = str(chosen), memory_of(chosen)
+        if available.gpu_total is None:  # Ranks on CPUs share the machine's memory.
+            available = Memory(available.free // settings.tensor_parallel)
     else:
         device, available = "cuda", Memory(gpu_bytes, gpu_bytes)
     checkpoint = Checkpoint(settings.model)
     settings = checkpoint.fill_in(settings)
     runner, names = _meta_runner(settings, checkpoint), tensor_names(checkpoint.folder)
-    model = runner.model
+    shares = [runner.model, *(_meta_model(settings, checkpoint, rank) for rank in range(1, settings.tensor_parallel))]
+    model = runner.model if len(shares) == 1 else _meta_model(replace(settings, tensor_parallel=1), checkpoint)
     memory, problem = _fit(runner, settings, device, available)
     remedy = None if problem is None else _remedy(runner, settings, checkpoint, available)
     if remedy is not None:
@@ -94,6 +107,7 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
         quantization=_schemes(model, settings),
         device=device,
         memory=memory,
+        ranks=[RankPlan(_count(m), _bytes(m), m.config.num_heads, m.config.num_kv_heads) for m in shares],
         fits=problem is None,
         problem=problem,
         would_fit_with=remedy,
@@ -105,15 +119,21 @@ def spelt(quantization: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{part}: {name}" for part, name in quantization.items()) + "}"
 
 
-def _meta_runner(settings: Settings, checkpoint: Checkpoint) -> ModelRunner:
-    model = build_model(settings, checkpoint)
+def _meta_model(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Model:
+    shard = Shard(rank, settings.tensor_parallel, settings.expert_parallel)
+    model = build_model(settings, checkpoint, shard if shard.size > 1 else None)
     if model.config.tied_head and isinstance(model, CausalLM):
         model.lm_head = None
+    return model
+
+
+def _meta_runner(settings: Settings, checkpoint: Checkpoint) -> ModelRunner:
+    model = _meta_model(settings, checkpoint)
     return ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
 
 
 def _fit(runner: ModelRunner, settings: Settings, device: str, memory: Memory) -> tuple[MemoryPlan, str | None]:
-    weights, working = sum(weight.nbytes for weight in runner.model.parameters()), _working_bytes(runner)
+    weights, working = _bytes(runner.model), _working_bytes(runner)
     pages, problem = 0, None
     if weights > memory.free:
         problem = f"The weights take {weights / 2**30:.1f} GiB, but {device} has {memory.free / 2**30:.1f} GiB free."
@@ -167,6 +187,10 @@ def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str
 
 def _count(module: nn.Module | None) -> int:
     return 0 if module is None else count_weights(module)
+
+
+def _bytes(model: Model) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
 
 
 def _active(model: Model) -> int:

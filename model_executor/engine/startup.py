@@ -15,8 +15,16 @@ from model_executor.engine.memory import cache_pages, memory_of
 from model_executor.engine.pooling import PoolingAdmission
 from model_executor.engine.prompts import PromptReader
 from model_executor.engine.warmup import Warmup
+from model_executor.layers.sharding import Shard
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.tokenizer import load_tokenizer
+from model_executor.models import Model
+from model_executor.parallel.follower import follow
+from model_executor.parallel.group import Group
+from model_executor.parallel.launch import device_of, torchrun_store, worker_settings
+from model_executor.parallel.ranks import Ranks
+from model_executor.parallel.runners import LeadRunner
+from model_executor.parallel.torchrun import torchrun_place
 from model_executor.processors.base import Processor
 from model_executor.runner.model_runner import ModelRunner
 from model_executor.scheduler.pages import PagePool
@@ -44,9 +52,45 @@ class Parts:
 @torch.inference_mode(False)  # Buffers made in that mode could not be written outside it, or by another thread.
 def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
-    settings = filled_in = checkpoint.fill_in(settings)
+    settings = checkpoint.fill_in(settings)
     require_cache_support(settings, device)
-    model = build_model(settings, checkpoint)
+    if settings.tensor_parallel > 1:
+        return start_ranks(settings, checkpoint, device, state_dict)
+    return _assemble(build_model(settings, checkpoint), settings, checkpoint, device, state_dict)
+
+
+def start_ranks(
+    settings: Settings, checkpoint: Checkpoint, device: torch.device, state_dict: Mapping[str, Any] | None
+) -> Parts:
+    """Under torchrun, this returns only on rank 0."""
+    if (place := torchrun_place(settings)) is not None:
+        device = device_of(device, place.local_rank)
+        if place.rank:
+            follow(settings, place.rank, device, torchrun_store(place), place.loopback, state_dict)
+    elif state_dict is not None:
+        raise ConfigError("The other ranks cannot see a state_dict. Save it as safetensors, or run under torchrun.")
+    ranks = Ranks(group := Group(0, settings.tensor_parallel, device, settings.rank_timeout))
+    model = build_model(settings, checkpoint, Shard(0, group.size, settings.expert_parallel, group.add_up))
+    try:
+        if place is None:
+            ranks.start(worker_settings(settings, model))
+        else:
+            ranks.join(place)
+        return _assemble(model, settings, checkpoint, device, state_dict, ranks)
+    except BaseException:
+        ranks.close()
+        raise
+
+
+def _assemble(
+    model: Model,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    state_dict: Mapping[str, Any] | None,
+    ranks: Ranks | None = None,
+) -> Parts:
+    filled_in = settings
     tokenizer = load_tokenizer(checkpoint.folder)
     processor = None
     if model.processor is not None:
@@ -64,14 +108,17 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     if not causal:  # An encoder takes a prompt in one step, and can reuse nothing of another's.
         budget = max(settings.max_num_batched_tokens, max_length)
         settings = replace(settings, max_num_batched_tokens=budget, prefix_caching=False)
-    runner = ModelRunner(model, settings, max_length)
+    runner = (
+        ModelRunner(model, settings, max_length) if ranks is None else LeadRunner(model, settings, max_length, ranks)
+    )
     warmup = Warmup(runner, processor)
     with torch.no_grad(), torch.cuda.device_of(model.embed_tokens.weight):
         if settings.warmup:
             warmup.compile()
         if device.type == "cuda" and causal and (settings.warmup or settings.kv_cache_tokens is None):
             warmup.largest_runs()
-        pool = PagePool(cache_pages(runner, settings, warmup.working_bytes, memory_of(device)))
+        memory = runner.least_memory() if isinstance(runner, LeadRunner) else memory_of(device)
+        pool = PagePool(cache_pages(runner, settings, warmup.working_bytes, memory))
         runner.allocate_cache(pool.total)
         if settings.warmup:
             warmup.finish()

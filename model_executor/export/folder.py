@@ -30,6 +30,8 @@ SHARD_BYTES = 2 * 2**30  # From a GPU, the host holds one shard at a time.
 
 
 def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = False, overwrite: bool = False) -> None:
+    if settings.tensor_parallel > 1:
+        raise ConfigError("An export holds a whole model, and runs on one device. Set tensor_parallel to 1.")
     with folder_written_whole(name, overwrite) as folder:
         device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
         settings = checkpoint.fill_in(settings)

@@ -37,10 +37,13 @@ class Bank(NamedTuple):
     shared: int = 0  # the last so many experts are visited by every token
 
 
-def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Tensor:
-    """The weighted sum of each token's experts: x [tokens, hidden] -> [tokens, hidden]."""
+def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:
+    """The weighted sum of each token's experts: x [tokens, hidden] -> [tokens, hidden].
+
+    Given `out_of`, the banks, counts and visits are those of only some of so many experts. The others add nothing.
+    """
     (tokens, slots), hidden = routes.weights.shape, x.shape[1]
-    outputs = x.new_empty(tokens * slots, hidden)
+    outputs = (x.new_zeros if out_of else x.new_empty)(tokens * slots, hidden)
     experts = ((bank, index) for bank in banks for index in range(len(bank.down)))
     for expert, ((bank, index), count) in enumerate(zip(experts, routes.counts.tolist(), strict=True)):
         if count:
@@ -50,16 +53,16 @@ def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank]) ->
     return (outputs.view(tokens, slots, hidden) * routes.weights[..., None]).sum(1).to(x.dtype)
 
 
-def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Tensor:
+def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:
     (tokens, slots), hidden = routes.weights.shape, x.shape[1]
-    if tokens == 1 and len(banks) == 1:
+    if tokens == 1 and len(banks) == 1 and not out_of:
         return vector_experts(x, routes.chosen, routes.weights, *banks[0])
-    load = expert_load(tokens, slots, len(routes.counts))
+    load = expert_load(tokens, slots, out_of or len(routes.counts))
     kind = launch_format([bank.down for bank in banks], load)
     # Rows are scaled to fp8 as a whole, so there the narrower bank's must not end in garbage.
     new = x.new_zeros if kind == NATIVE_FP8 and len(banks) > 1 else x.new_empty
     inner = new(tokens * slots, max(bank.down.shape[2] for bank in banks))  # in expert order
-    outputs = x.new_empty(tokens * slots, hidden)  # in visit order
+    outputs = (x.new_zeros if out_of else x.new_empty)(tokens * slots, hidden)  # in visit order
     for rows, out, weights in ((x, inner, [b.gate_up for b in banks]), (inner, outputs, [b.down for b in banks])):
         tile = product_tile(card_of(x.device), x.itemsize, kind, load, *weights[0].shape[1:])
         grouped_product(rows, out, routes, weights, out is inner, kind == NATIVE_FP8, tile)

@@ -40,7 +40,7 @@ def attention_traced(
     return out[0].transpose(0, 1).to(q.dtype)
 
 
-def experts_traced(x: Tensor, routes: Routes, banks: Sequence[Bank]) -> Tensor:
+def experts_traced(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:
     """One batched product over the experts that have tokens, so a decode step reads and unpacks only those."""
     (tokens, slots), hidden, first = routes.weights.shape, x.shape[1], 0
     outputs = x.new_zeros(tokens * slots + 1, hidden)  # The last row takes the padding.

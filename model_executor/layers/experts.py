@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from model_executor.kernels.experts import Bank
 from model_executor.kernels.routing import Gate
 from model_executor.layers.base import Float32Layer, Layer, parameter
+from model_executor.layers.cut import Cut
 from model_executor.layers.packed_weight import PackedWeight, operand, view_of
 from model_executor.layers.slots import Joined, Slot, Slots, split_rows
 
@@ -39,6 +40,9 @@ class Experts(Layer):
     whose outputs add up, so it is stored as such and needs no launches of its own.
     """
 
+    width_cut: Cut | None = None  # A rank holds this slice of every expert,
+    held: tuple[Cut, Cut] | None = None  # or these routed and these shared experts, whole.
+
     def __init__(self, hidden_size: int, width: int, routed: int, shared: int) -> None:
         super().__init__()
         self.routed, self.shared = routed, shared
@@ -50,21 +54,31 @@ class Experts(Layer):
 
     def named_slots(self, first: int, stacked: str) -> Slots:
         """Experts one by one, numbered from `first`, or all in two tensors under the prefix `stacked`."""
-        gate_up, down, routed = view_of(self.gate_up), view_of(self.down), self.routed
-        _, hidden, width = down.shape
+        gate_up, down, routed, shared = view_of(self.gate_up), view_of(self.down), self.routed, self.shared
+        _, hidden, own_width = down.shape
+        rows, width = self.width_cut, self.width_cut.whole if self.width_cut else own_width
+        held = range(self.held[0].start, self.held[0].end) if self.held else range(routed)
         slots: Slots = {}
         names = [f"experts.{first + index}." for index in range(routed)]
         for index, name in enumerate(names):
-            halves = {f"{name}gate_proj.weight": width, f"{name}up_proj.weight": width}
-            slots |= split_rows(f"{name}gate_up_proj.weight", gate_up[index], halves)
-            slots[f"{name}down_proj.weight"] = Slot.of(down[index])
+            halves, both = (f"{name}gate_proj.weight", f"{name}up_proj.weight"), f"{name}gate_up_proj.weight"
+            if index in held:
+                own = index - held.start
+                slots |= split_rows(both, gate_up[own], dict.fromkeys(halves, own_width), dict.fromkeys(halves, rows))
+                slots[f"{name}down_proj.weight"] = Slot.of(down[own], rows and rows.across(1))
+            else:  # Another rank's expert is checked like any other, and none of its rows are taken.
+                none = dict.fromkeys(halves, Cut(0, 0, 0, width))
+                slots |= split_rows(both, gate_up[0, :0], dict.fromkeys(halves, 0), none)
+                slots[f"{name}down_proj.weight"] = Slot.of(down[0, :0], Cut(0, 0, 0, hidden))
         all_halves = tuple(f"{name}{half}_proj.weight" for name in names for half in ("gate", "up"))
         slots[f"{stacked}gate_up_proj"] = Joined(all_halves, (routed, 2 * width, hidden))
         slots[f"{stacked}down_proj"] = Joined(tuple(f"{n}down_proj.weight" for n in names), (routed, hidden, width))
-        if self.shared:
-            gate, up, wide = "shared_experts.gate_proj.weight", "shared_experts.up_proj.weight", self.shared * width
-            slots[gate] = Slot(gate_up[routed:, :width], (wide, hidden))
-            slots[up] = Slot(gate_up[routed:, width:], (wide, hidden))
+        if shared:
+            gate, up, wide = "shared_experts.gate_proj.weight", "shared_experts.up_proj.weight", shared * width
+            rows = self.held[1].scaled(width) if self.held else rows and rows.across(0, shared)
+            columns, last = rows and rows.across(1, rows.blocks), slice(len(held), None)
+            slots[gate] = Slot(gate_up[last, :own_width], (wide, hidden), cut=rows)
+            slots[up] = Slot(gate_up[last, own_width:], (wide, hidden), cut=rows)
             slots["shared_experts.gate_up_proj.weight"] = Joined((gate, up), (2 * wide, hidden))
-            slots["shared_experts.down_proj.weight"] = Slot(down[routed:].transpose(0, 1), (hidden, wide))
+            slots["shared_experts.down_proj.weight"] = Slot(down[last].transpose(0, 1), (hidden, wide), cut=columns)
         return slots

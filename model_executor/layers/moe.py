@@ -24,6 +24,8 @@ TEXT, IMAGE, VIDEO = 0, 1, 2
 class _MoE(Layer):
     token_types: ClassVar[tuple[int, ...]]  # those that the layer has a bank for
     activation = "silu"  # the only one that the experts' kernel has
+    spread = False  # whether other ranks hold some of the experts
+    held: Tensor  # If so, this rank's, numbered through the banks.
 
     def banks(self) -> Sequence[_Bank]:
         raise NotImplementedError
@@ -44,7 +46,12 @@ class _MoE(Layer):
         if types is None or len(banks) == 1:
             banks, types = banks[:1], None
         routes = route(x, [bank.gate.tensors() for bank in banks], types, banks[0].rule, cache_slots)
-        return fused_experts(x, routes, [bank.experts.tensors() for bank in banks])
+        weights = [bank.experts.tensors() for bank in banks]
+        if not self.spread:
+            return fused_experts(x, routes, weights)
+        held = self.held[: sum(len(bank.down) for bank in weights)]
+        own = routes._replace(counts=routes.counts.index_select(0, held), visits=routes.visits.index_select(0, held))
+        return fused_experts(x, own, weights, len(routes.counts))
 
     def choices(self, x: Tensor, types: Tensor | None = None) -> Tensor:
         """Each row's routed experts, in rising order: [tokens, top_k]. Image experts follow text's."""

@@ -5,27 +5,34 @@ A layer that stores several tensors in one parameter says so here, once, and eve
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from model_executor.kernels.packed import Packed, Weight
+from model_executor.layers.cut import Cut
 from model_executor.layers.packed_weight import PackedView, PackedWeight, view_of
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one checkpoint tensor of `shape`: a view of a parameter, with as many elements."""
+    """The place of one checkpoint tensor of `shape`: a view of a parameter, with as many elements as `cut` leaves."""
 
     view: Tensor | PackedView
     shape: tuple[int, ...]
     either_way: bool = False  # published both as it is and transposed
+    cut: Cut | None = None  # None is the whole tensor
 
     @classmethod
-    def of(cls, view: Tensor | PackedView) -> Slot:
-        return cls(view, tuple(view.shape))
+    def of(cls, view: Tensor | PackedView, cut: Cut | None = None) -> Slot:
+        return cls(view, tuple(view.shape) if cut is None else cut.whole_shape(tuple(view.shape)), cut=cut)
 
     def write(self, tensor: Weight) -> None:
+        """`tensor` has as many elements as the view."""
+        if not self.view.numel():
+            return
         if isinstance(self.view, Tensor):
             assert isinstance(tensor, Tensor)
             self.view.copy_(tensor.to(self.view.device).reshape(self.view.shape))
@@ -50,23 +57,28 @@ def slots_of(module: nn.Module) -> Slots:
     """A module's slots by name: what its `checkpoint_slots()` says, or else its parameters and its children's slots."""
     if declared := getattr(module, "checkpoint_slots", None):
         return declared()
-    slots: Slots = {name: Slot.of(value.data) for name, value in module.named_parameters(recurse=False)}
+    cuts: Mapping[str, Cut] = getattr(module, "cuts", {})  # of a sharded module, by parameter or by fused part
+    slots: Slots = {name: Slot.of(torch.empty(0), cut) for name, cut in cuts.items() if not cut.size}
+    slots |= {name: Slot.of(value.data, cuts.get(name)) for name, value in module.named_parameters(recurse=False)}
     for name, child in module.named_children():
         if isinstance(child, PackedWeight):
-            slots[name] = Slot.of(view_of(child))
+            slots[name] = Slot.of(view_of(child), cuts.get(name))
         elif parts := getattr(child, "parts", None):  # Checkpoints name a fused layer's parts as its siblings.
             for kind, slot in slots_of(child).items():
                 assert isinstance(slot, Slot)
-                slots |= split_rows(f"{name}.{kind}", slot.view, {f"{part}.{kind}": n for part, n in parts.items()})
+                rows = {f"{part}.{kind}": n for part, n in parts.items()}
+                part_cuts = {f"{part}.{kind}": cut for part, cut in getattr(child, "cuts", {}).items()}
+                slots |= split_rows(f"{name}.{kind}", slot.view, rows, part_cuts)
         else:
             slots |= prefixed(f"{name}.", slots_of(child))
     return slots
 
 
-def split_rows(name: str, view: Tensor | PackedView, rows: dict[str, int]) -> Slots:
+def split_rows(name: str, view: Tensor | PackedView, rows: dict[str, int], cuts: Mapping[str, Cut | None]) -> Slots:
     """Slots for consecutive rows of `view`, and `name` for all of them together."""
-    parts = {part: Slot.of(piece) for part, piece in zip(rows, view.split(list(rows.values())), strict=True)}
-    return {**parts, name: Joined(tuple(rows), tuple(view.shape))}
+    pieces = zip(rows, view.split(list(rows.values())), strict=True)
+    parts = {part: Slot.of(piece, cuts.get(part)) for part, piece in pieces}
+    return {**parts, name: Joined(tuple(rows), (sum(slot.shape[0] for slot in parts.values()), *view.shape[1:]))}
 
 
 def prefixed(prefix: str, slots: Slots) -> Slots:

@@ -75,6 +75,11 @@ class LoadPlan:
         if problems:
             raise CheckpointError(f"The checkpoint {', and '.join(problems)}. Do the config and the weights match?")
 
+    @property
+    def needed(self) -> list[str]:
+        """The keys of which something is taken. The rest are other ranks'."""
+        return [key for key, (parts, _) in self.steps.items() if any(self._slots[p].view.numel() for p in parts)]
+
     def write(self, key: str, tensor: Weight) -> None:
         parts, transpose = self.steps[key]
         slots = [self._slots[part] for part in parts]
@@ -82,10 +87,19 @@ class LoadPlan:
             if isinstance(slots[0].view, Packed):
                 return _write_packed(key, tensor, slots, transpose)
             tensor = tensor.unpack(torch.float32)  # for a layer that never runs packed, such as the head
+        if any(slot.cut for slot in slots):
+            return _write_cuts(tensor.T if transpose else tensor, slots)
         tensor = tensor.to(slots[0].view.device)
         pieces = (tensor.T if transpose else tensor).reshape(-1).split([slot.view.numel() for slot in slots])
         for slot, piece in zip(slots, pieces, strict=True):
             slot.write(piece)
+
+
+def _write_cuts(tensor: Tensor, slots: list[Slot]) -> None:
+    """The tensor is a view of a mapped file until a slice of it is copied, so the rest is never read."""
+    rows = tensor.flatten(0, -2) if tensor.dim() > 2 else tensor
+    for slot, piece in zip(slots, rows.split([slot.shape[0] for slot in slots]), strict=True):
+        slot.write(slot.cut.take(piece) if slot.cut else piece)
 
 
 def _write_packed(key: str, packed: Packed, slots: list[Slot], transpose: bool) -> None:
@@ -94,7 +108,7 @@ def _write_packed(key: str, packed: Packed, slots: list[Slot], transpose: bool) 
     rows, start = packed.map(lambda tensor: tensor.flatten(0, -2)), 0
     for slot in slots:
         end = start + math.prod(slot.shape[:-1])
-        slot.write(rows[start:end])
+        slot.write(slot.cut.take(rows[start:end]) if slot.cut else rows[start:end])
         start = end
 
 

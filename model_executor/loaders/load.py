@@ -18,8 +18,8 @@ def load_weights(
     LoadPlan(slots_of(model), weight_map, source.shapes)  # A mismatch is reported before any memory is taken.
     allocate(model, device)
     plan = LoadPlan(slots_of(model), weight_map, source.shapes)
-    tensors = source.read(plan.steps)
-    for key, tensor in tqdm(tensors, "Loading weights", len(plan.steps), leave=False, delay=2, disable=None):
+    tensors = source.read(needed := plan.needed)
+    for key, tensor in tqdm(tensors, "Loading weights", len(needed), leave=False, delay=2, disable=None):
         plan.write(key, tensor)
 
 

@@ -66,12 +66,22 @@ class InputBuffer:
         padded = [piece for part in parts for piece in (part, bytes(4 * (-len(part) % _ALIGN)))]
         host = array("i", b"".join([*padded, *pages]))
         self._buffer[self._front : self._front + len(host)].copy_(staged(host, self._device), non_blocking=True)
-        on_device = self._views(tuple(map(len, parts)))
+        return self.laid_out(len(ids), lengths, len(ones), typed, kv_cache)
+
+    def leading(self, length: int) -> Tensor:
+        """With a copy of this, and `laid_out`, another rank has the same step."""
+        return self._buffer[:length]
+
+    def laid_out(
+        self, rows: int, lengths: Sequence[int], decodes: int, typed: bool, kv_cache: list[tuple[Tensor, Tensor]]
+    ) -> Batch:
+        count = len(lengths)
+        on_device = self._views((rows, rows, self._axes * rows, rows, rows, count + 1, count, count))
         return Batch(
             positions=on_device[2],
             token_types=on_device[3] if typed else None,
             slots=on_device[4],
-            sequences=Sequences(on_device[5], on_device[6], on_device[7], on_device[8], len(ones), lengths),
+            sequences=Sequences(on_device[5], on_device[6], on_device[7], on_device[8], decodes, lengths),
             kv_cache=kv_cache,
         )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from model_executor.models import Model
 from model_executor.runner.graphs import DecodeGraphs
 from model_executor.runner.inputs import InputBuffer
-from model_executor.types.batch import PAGE_SIZE
+from model_executor.types.batch import PAGE_SIZE, Batch
 from model_executor.types.prompt import Span
 from model_executor.types.request import CachedSequence, Chunk
 from model_executor.types.settings import Settings
@@ -19,6 +19,8 @@ from model_executor.types.settings import Settings
 
 class ModelRunner:
     """Starts with only the scratch page, which is all that a dummy run needs, and is given its cache afterwards."""
+
+    failure: str | None = None  # why it can run no more, which only the loss of another rank causes
 
     def __init__(self, model: Model, settings: Settings, max_length: int) -> None:
         self.model, self.max_length = model, max_length
@@ -54,13 +56,16 @@ class ModelRunner:
         self._cache = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
         self._layer_caches = [(keys, values) for keys, values in self._cache]
 
+    def close(self) -> None:
+        """Ends the other ranks, where there are any."""
+
     def copy_page(self, source: int, target: int) -> None:
         pages = self._cache.unflatten(2, (-1, PAGE_SIZE))
         pages[:, :, target] = pages[:, :, source]
 
     def encode_media(self, chunk: Chunk[CachedSequence]) -> None:
         """Make the rows of the images that this chunk is the first to need."""
-        for span in _spans_in(chunk):
+        for span in spans_in(chunk):
             if span.rows is None and span.media is not None:
                 span.rows = self.model.encode_media(**span.media)
 
@@ -71,34 +76,41 @@ class ModelRunner:
 
         `rows` are the input embeddings of each chunk, in place of their tokens'.
         """
-        graphs = self.graphs if graphed and chunks[-1].end - chunks[-1].start == 1 else None
-        padding = [self._padding] * (graphs.padded(len(chunks)) - len(chunks)) if graphs else []
-        batch = self.inputs.pack([*chunks, *padding], self._layer_caches)
-        count = len(chunks) if graphs else batch.slots.shape[0]
-        if batch.token_types is not None:  # The graphs leave the image experts out.
-            graphs = None
+        batch, count, graphs = self._pack(chunks, graphed)
         # What the last step left in the graphs' input will do for the padding.
         out = graphs.embeds[:count] if graphs else None
         embeds = self._embed(chunks, batch.slots.shape[0], out) if rows is None else torch.cat(rows, out=out)
         return (graphs.run(batch) if graphs else self.model(embeds, batch))[:count]
 
+    def _pack(self, chunks: Sequence[Chunk[CachedSequence]], graphed: bool) -> tuple[Batch, int, DecodeGraphs | None]:
+        """The batch, its rows without padding, and the graphs if they can run it."""
+        graphs = self.graphs if graphed and chunks[-1].end - chunks[-1].start == 1 else None
+        padding = [self._padding] * (graphs.padded(len(chunks)) - len(chunks)) if graphs else []
+        batch = self.inputs.pack([*chunks, *padding], self._layer_caches)
+        count = len(chunks) if graphs else batch.slots.shape[0]
+        return batch, count, graphs if batch.token_types is None else None  # The graphs leave the image experts out.
+
     def _embed(self, chunks: Sequence[Chunk[CachedSequence]], rows: int, out: Tensor | None) -> Tensor:
         token_ids = self.inputs.token_ids(rows)
         token_ids = token_ids if out is None else token_ids[: out.shape[0]]
-        embeds, row = torch.index_select(self.model.embed_tokens.weight, 0, token_ids, out=out), 0
-        for chunk in chunks:
-            if chunk.sequence.spans:
-                _insert_spans(embeds, row, chunk)
-            row += chunk.end - chunk.start
-        return embeds
+        return insert_spans(torch.index_select(self.model.embed_tokens.weight, 0, token_ids, out=out), chunks)
 
 
-def _spans_in(chunk: Chunk[CachedSequence]) -> Iterator[Span]:
+def insert_spans(embeds: Tensor, chunks: Sequence[Chunk[CachedSequence]]) -> Tensor:
+    row = 0
+    for chunk in chunks:
+        if chunk.sequence.spans:
+            _insert_chunk(embeds, row, chunk)
+        row += chunk.end - chunk.start
+    return embeds
+
+
+def spans_in(chunk: Chunk[CachedSequence]) -> Iterator[Span]:
     return (span for span in chunk.sequence.spans if span.start < chunk.end and chunk.start < span.end)
 
 
-def _insert_spans(embeds: Tensor, row: int, chunk: Chunk[CachedSequence]) -> None:
-    for span in _spans_in(chunk):
+def _insert_chunk(embeds: Tensor, row: int, chunk: Chunk[CachedSequence]) -> None:
+    for span in spans_in(chunk):
         assert span.rows is not None
         start, end = max(span.start, chunk.start), min(span.end, chunk.end)
         target = embeds[row + start - chunk.start : row + end - chunk.start]

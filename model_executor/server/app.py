@@ -38,7 +38,8 @@ class Gate:
 
     def healthy(self) -> Service:
         if not (service := self.loaded()).stepper.alive:
-            raise ApiError(503, "The engine has died. See the server's log, and restart it.", "engine_dead")
+            cause = service.stepper.failure or "See the server's log, and restart it."
+            raise ApiError(503, f"The engine has died. {cause}", "engine_dead")
         return service
 
     def enter(self, request: Request) -> Service:

@@ -61,7 +61,13 @@ class Stepper:
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive() and self._faults < MAX_FAULTS and not self._engine.closed
+        return self._thread.is_alive() and self._faults < MAX_FAULTS and not self._engine.closed and not self.failure
+
+    @property
+    def failure(self) -> str | None:
+        """The loss of a rank is known even while nothing is stepped."""
+        runner = getattr(self._engine, "runner", None)  # A closed engine has none.
+        return runner and runner.failure
 
     def submit(self, job: Job) -> None:
         if job.feeds:

@@ -61,6 +61,8 @@ def check_model(
     for name, value, least in (("tokens", tokens, 2), ("num_layers", num_layers, 1)):
         if not is_whole(value) or value < least:
             raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    if given.tensor_parallel > 1:
+        raise ConfigError("check compares the layers of a whole model. Set tensor_parallel to 1.")
     checkpoint = Checkpoint(given.model)
     if checkpoint.manifest is not None:
         raise ConfigError(f"{given.model} is an export, which transformers cannot read. Check the original instead.")

@@ -49,6 +49,10 @@ class TruncationWarning(UserWarning):
         )
 
 
+class RankError(ModelExecutorError):
+    """One of the processes of a split model failed, died or hangs. All are stopped, and the runner with them."""
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest known one, or else all of them."""
     names = sorted(known)

@@ -77,18 +77,6 @@ def _dtype(value: Any) -> str:
     return one_of("auto", "bfloat16", "float16", "float32")(_DTYPE_SPELLINGS.get(name, name))
 
 
-def _tensor_parallel(value: Any) -> int:
-    if _count(value) != 1:
-        raise BadValue("1: tensor parallelism is not implemented.")
-    return 1
-
-
-def _expert_parallel(value: Any) -> bool:
-    if _switch(value):
-        raise BadValue("false: expert parallelism is not implemented.")
-    return False
-
-
 def _quantization(value: Any) -> dict[str, str]:
     given = _section("quantization", value)
     if not all(isinstance(scheme, str) and scheme.strip() for scheme in given.values()):
@@ -165,8 +153,9 @@ class Settings:
     )
     prefix_caching: bool = _setting(True, _switch, "Reuse the KV cache of prompts that start alike.")
     warmup: bool = _setting(True, _switch, "Make the dummy runs at start, so that no request pays for them.")
-    tensor_parallel: int = _setting(1, _tensor_parallel, "GPUs to split the model over; only 1 is implemented.")
-    expert_parallel: bool = _setting(False, _expert_parallel, "Spread experts over GPUs; only false is implemented.")
+    tensor_parallel: int = _setting(1, _count, "GPUs, or processes on CPUs, to split the model over.")
+    expert_parallel: bool = _setting(False, _switch, "Give each of them whole experts, not a slice of every expert.")
+    rank_timeout: int = _setting(120, _count, "Seconds after which one of them that does not answer counts as hung.")
     quantization: Mapping[str, str] = field(
         default_factory=dict,
         metadata=_about(_quantization, "int8, int4 or fp8 for all weights, or by part, as {text_experts: int4}."),

@@ -1,0 +1,89 @@
+"""The life of every rank but 0: load its share, then repeat rank 0's calls until that ends the process."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from model_executor.engine.loading import build_model, fill_model
+from model_executor.engine.memory import memory_of
+from model_executor.layers.sharding import Shard
+from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.parallel.group import PATIENCE, BrokenLinkError, Group
+from model_executor.parallel.ranks import CLOSED, GO_ON
+from model_executor.parallel.runners import Call, RankRunner
+from model_executor.types.errors import ModelExecutorError
+from model_executor.types.settings import Settings
+
+
+def work(settings: Settings, rank: int, device: torch.device, store_file: str) -> NoReturn:
+    """A process that rank 0 has started."""
+    follow(settings, rank, device, dist.FileStore(store_file, -1), loopback=True)
+
+
+def follow(
+    settings: Settings,
+    rank: int,
+    device: torch.device,
+    store: dist.Store,
+    loopback: bool,
+    state_dict: Mapping[str, Any] | None = None,
+) -> NoReturn:
+    group = Group(rank, settings.tensor_parallel, device, settings.rank_timeout)
+    pulse = threading.Thread(target=_pulse, args=(group,), daemon=True)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        store.set(f"started/{rank}", "")
+        store.wait(["started"], PATIENCE)
+        group.connect(store, loopback)
+        pulse.start()
+        _serve(settings, group, store, state_dict)
+    except BrokenLinkError:  # The fault is another's. To leave first would be to take the blame.
+        pulse.join(3 * settings.rank_timeout)
+    except Exception as error:
+        if not (known := isinstance(error, ModelExecutorError)):
+            traceback.print_exc()
+        with suppress(RuntimeError):
+            store.set(f"error/{rank}", str(error) if known else f"{type(error).__name__}: {error}")
+    _exit(1)
+
+
+@torch.no_grad()
+def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapping[str, Any] | None) -> None:
+    checkpoint = Checkpoint(settings.model)
+    model = build_model(settings, checkpoint, Shard(group.rank, group.size, settings.expert_parallel, group.add_up))
+    fill_model(model, settings, checkpoint, group.device, state_dict)
+    store.set(f"loaded/{group.rank}", "")
+    store.wait(["loaded"], PATIENCE)
+    runner = RankRunner(model, settings, settings.max_model_len or model.config.max_positions, group)
+    while True:
+        call, arguments = runner.receive()
+        if call is Call.MEASURE:
+            store.set(f"measured/{group.rank}", str(memory_of(group.device).free))
+        else:
+            runner.repeat(call, arguments)
+
+
+def _pulse(group: Group) -> None:
+    answer = torch.tensor([GO_ON], device="cpu")
+    with suppress(RuntimeError):
+        while answer == GO_ON:
+            group.pulse(torch.zeros(1, device="cpu"), 0, send=True)
+            group.pulse(answer, 0, send=False)
+    _exit(0 if answer == CLOSED else 1)
+
+
+def _exit(status: int) -> NoReturn:
+    """The main thread may be inside a collective, which nothing else interrupts."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(status)

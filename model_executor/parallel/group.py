@@ -1,0 +1,91 @@
+"""A runner's own process groups. They are objects, not torch's default group, so runners can share a process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, BroadcastOptions
+
+FOREVER = timedelta(days=365)
+PATIENCE = timedelta(hours=1)  # for the ranks to start and to load, which a slow disk decides
+_ABORT_SECONDS = 5
+
+
+class BrokenLinkError(Exception):
+    """Another rank did not take its part in a collective."""
+
+
+class Group:
+    """Tensors go over NCCL on GPUs and gloo on CPUs. What the hosts tell each other always goes over gloo."""
+
+    def __init__(self, rank: int, size: int, device: torch.device, seconds: int) -> None:
+        self.rank, self.size, self.device, self.timeout = rank, size, device, timedelta(seconds=seconds)
+        self._data: Any = None
+
+    def connect(self, store: dist.Store, loopback: bool) -> None:
+        self._control, self._pulse = (self._gloo(store, name, loopback) for name in ("control", "pulse"))
+        if self.device.type != "cuda":
+            self._data = self._control
+            return
+        if loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # torch's own handling would end the process.
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = PATIENCE
+        self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), self.rank, self.size, options)
+
+    def _gloo(self, store: dist.Store, name: str, loopback: bool) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = self.timeout
+        if loopback:
+            options = gloo._Options()
+            options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], self.timeout  # type: ignore[attr-defined]
+        return gloo(dist.PrefixStore(name, store), self.rank, self.size, options)
+
+    def add_up(self, tensor: Tensor) -> None:
+        self._run(self._data.allreduce, AllreduceOptions(), [tensor])
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From rank 0."""
+        self._run(self._data.broadcast, BroadcastOptions(), [tensor])
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        parts = list(tensor.new_empty(self.size, *tensor.shape))
+        self._run(self._data.allgather, AllgatherOptions(), [parts], [tensor])
+        return parts
+
+    def announce(self, message: Tensor) -> None:
+        """From rank 0's host to the others, which wait for as long as it is idle."""
+        self._run(self._control.broadcast, BroadcastOptions(), [message], timeout=FOREVER if self.rank else None)
+
+    def pulse(self, beat: Tensor, peer: int, *, send: bool) -> None:
+        """A follower waits for longer, since rank 0 may be waiting for another."""
+        work = (self._pulse.send if send else self._pulse.recv)([beat], peer, 0)
+        work.wait(self.timeout * (2 if self.rank else 1))
+
+    def abort(self) -> None:
+        """Ends NCCL kernels that wait for a lost rank. NCCL itself then waits until no CUDA graph refers to it."""
+        if self.device.type == "cuda" and self._data is not None:
+            thread = threading.Thread(target=self._data.abort, daemon=True)
+            thread.start()
+            thread.join(_ABORT_SECONDS)
+
+    def _run(
+        self, collective: Callable[..., Any], options: Any, *tensors: Any, timeout: timedelta | None = None
+    ) -> None:
+        # A synchronous NCCL call is a kernel on the current stream: the host does not wait, and a graph captures it.
+        options.asyncOp, options.timeout = False, timeout or self.timeout
+        try:
+            if (work := collective(*tensors, options)) is not None:
+                work.wait()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise BrokenLinkError(str(error)) from None

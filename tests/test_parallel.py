@@ -1,0 +1,210 @@
+"""Models split over real processes, which talk over gloo on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from model_executor import PoolingParams, Prompt, RankError, Runner, SamplingParams
+from model_executor.engine import api, startup
+from model_executor.engine.loading import choose_device
+from model_executor.loaders.checkpoint import Checkpoint
+from tests import tiny_vl
+from tests.serving import ROOT, SMALL, Api, eventually, hosted
+from tests.test_quantization import answer
+from tests.test_real_models import GRANITE, QUESTION
+from tests.tiny import assert_matches, token_ids
+from tests.tiny_text import with_tokenizer
+
+PARAMS = SamplingParams(seed=0, max_new_tokens=6, ignore_eos=True, logprobs=5, prompt_logprobs=5)
+LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
+SPLITS = [(2, False), (2, True), (4, False), (4, True)]
+
+
+def workers_of(runner):
+    return [psutil.Process(worker.pid) for worker in runner._parts.engine.runner.ranks.workers]
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def listening_on(processes):
+    return {each.laddr.ip for p in processes for each in p.net_connections() if each.status == psutil.CONN_LISTEN}
+
+
+@torch.no_grad()
+def assert_does_everything(runner, reference):
+    ids = token_ids(45)
+    embeds, hidden = reference.model.embed_tokens(torch.tensor(ids)), reference.model(torch.tensor([ids]))[0][0]
+    for result in runner.generate([ids, token_ids(3), token_ids(1), token_ids(17), token_ids(9)], PARAMS):
+        assert_matches(result, reference)
+
+    def assert_close(actual, expected):
+        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-3)
+
+    mixed = Prompt(token_ids=ids[:5] + [0] * 35 + ids[40:], embeds=embeds[5:40], embed_ranges=[(5, 40)])
+    assert_close(runner.pool([mixed], PoolingParams(task="token_embed", normalize=False))[0], hidden)
+    with runner.session() as session:
+        assert_close(session.step(embeds=embeds[:20]), hidden[:20])
+        twin = session.fork()  # Its first step copies a page, on every rank.
+        assert_close(twin.step(token_ids=ids[20:21]), hidden[20:21])
+        assert_close(torch.cat(runner.step([session, twin], embeds=[embeds[20:21], embeds[21:22]])), hidden[20:22])
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "whole_experts"),
+    [("qwen2", 2, False), ("qwen2", 4, False), *(("ernie-moe", *s) for s in SPLITS)],
+)
+def test_text_models_match_transformers(saved, start, family, ranks, whole_experts):
+    folder, reference = saved(family, vocab_size=257)
+    runner = start(folder, tensor_parallel=ranks, expert_parallel=whole_experts, warmup=True, **LIMITS)
+    assert_does_everything(runner, reference)
+    workers = workers_of(runner)
+    assert len(workers) == ranks - 1 and listening_on([psutil.Process(), *workers]) == {"127.0.0.1"}
+    runner.close()
+    assert all(map(is_gone, workers))
+
+
+@pytest.mark.parametrize(("ranks", "whole_experts"), SPLITS)
+def test_images_match_transformers(tmp_path, start, ranks, whole_experts):
+    (reference := tiny_vl.build()).save_pretrained(tmp_path)
+    runner = start(tmp_path, tensor_parallel=ranks, expert_parallel=whole_experts, **LIMITS)
+    prompts = list(tiny_vl.prompts().values())
+    for given, result in zip(prompts, runner.generate(prompts, tiny_vl.params(prompt_logprobs=5)), strict=True):
+        tiny_vl.assert_matches(result, given, reference)
+
+
+def test_granite_gives_the_tokens_of_one_rank():
+    tokens = []
+    for ranks in (1, 2):
+        settings = {"device": "cpu", "dtype": "float32", "warmup": False, "kv_cache_tokens": 256}
+        with Runner(GRANITE, tensor_parallel=ranks, **settings) as runner:
+            (result,) = runner.chat(QUESTION, SamplingParams(temperature=0, max_new_tokens=10))
+        tokens.append(result.token_ids)
+    assert tokens[0] == tokens[1] and "Paris" in result.text
+
+
+def test_quantised_experts_and_then_a_rank_that_is_killed_while_idle(saved, start, tmp_path):
+    folder, settings = with_tokenizer(saved("ernie-moe")[0], tmp_path / "m"), {"quantization": {"text_experts": "int8"}}
+    runner = start(folder, tensor_parallel=2, expert_parallel=True, **settings)
+    for ours, one_rank in zip(answer(runner).logprobs, answer(start(folder, **settings)).logprobs, strict=True):
+        assert ours == pytest.approx(one_rank, abs=1e-3)
+    with hosted(runner) as server:
+        assert server.http.get("/health").status_code == 200
+        workers_of(runner)[0].kill()
+        eventually(lambda: server.http.get("/health").status_code == 503)
+        assert "Rank 1 died" in server.http.get("/health").text
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fate", "message"),
+    [(4, signal.SIGKILL, "Rank 3 died"), (2, signal.SIGSTOP, "did not answer within rank_timeout, 10 s")],
+    ids=["killed", "hung"],
+)
+def test_a_lost_rank_fails_the_request_and_ends_the_others(saved, start, ranks, fate, message):
+    runner = start(saved("qwen2")[0], tensor_parallel=ranks, rank_timeout=10)
+    workers, stream = workers_of(runner), runner.stream([5], SamplingParams(max_new_tokens=900, ignore_eos=True))
+    next(stream)
+    workers[-1].send_signal(fate)
+    with pytest.raises(RankError, match=message):
+        list(stream)
+    assert all(map(is_gone, workers))
+    with pytest.raises(RankError, match=message):
+        runner.generate([[5]])
+
+
+def test_a_ranks_own_error_is_told(saved, start, tmp_path, monkeypatch):
+    (tmp_path / "fussy_plugin.py").write_text(f"import os\nassert os.getpid() == {os.getpid()}, 'no licence'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RankError, match=r"Rank 1 failed: The plugin 'fussy_plugin'.*no licence"):
+        start(saved("qwen2")[0], tensor_parallel=2, plugins=["fussy_plugin"])
+
+
+SCRIPT = """
+import os, signal, sys
+from model_executor import Runner, SamplingParams
+runner = Runner(sys.argv[1], device="cpu", tensor_parallel=2, warmup=False)
+hook = runner._parts.engine.runner.model.layers[1].register_forward_hook(lambda *_: os.killpg(0, signal.SIGINT))
+try:
+    runner.generate([[5, 6]])
+except KeyboardInterrupt:
+    hook.remove()
+    print(runner.generate([[5, 6]], SamplingParams(temperature=0, max_new_tokens=4))[0].token_ids, flush=True)
+input()
+"""
+
+
+def test_a_script_without_a_main_guard_survives_ctrl_c_and_leaves_no_worker(saved, start, tmp_path):
+    folder, script = saved("qwen2")[0], tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    expected = start(folder).generate([[5, 6]], SamplingParams(temperature=0, max_new_tokens=4))[0].token_ids
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+    with subprocess.Popen([sys.executable, script, folder], start_new_session=True, **options) as process:
+        assert json.loads(process.stdout.readline()) == expected
+        (worker,) = psutil.Process(process.pid).children()
+        process.kill()
+    eventually(lambda: is_gone(worker))
+
+
+def test_two_torchrun_nodes_serve_one_model(saved, start, tmp_path):
+    folder, log = with_tokenizer(saved("ernie-moe")[0], tmp_path / "m"), tmp_path / "log"
+    # A store of torchrun's own would listen on every interface, so the nodes meet at ours, and share none.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=false"]
+    command += ["--local-addr=127.0.0.1", "-m", "model_executor", "serve", str(folder), *SMALL, "--port", "0"]
+    command += ["--served-model-name", "m", "--tensor-parallel", "2", "--expert-parallel"]
+    environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with log.open("a") as file:
+        nodes = [subprocess.Popen(command, stderr=file, cwd=ROOT, env=environment) for _ in range(2)]
+    try:
+        eventually(lambda: "Serving m" in log.read_text() or any(node.poll() is not None for node in nodes))
+        assert "Serving m" in log.read_text(), log.read_text()
+        (url,) = re.findall(r"Listening on (\S+)", log.read_text())
+        expected = start(folder).generate([token_ids(9)], SamplingParams(temperature=0, max_new_tokens=8))[0].text
+        assert Api(url).complete(token_ids(9), temperature=0, max_tokens=8).choices[0].text == expected
+        ranks = [rank for node in nodes for rank in psutil.Process(node.pid).children()]
+        assert listening_on([*ranks, *(psutil.Process(node.pid) for node in nodes)]) == {"127.0.0.1"}
+        next(rank for rank in ranks if rank.environ()["RANK"] == "0").terminate()
+        assert [node.wait(300) for node in nodes] == [0, 0], log.read_text()
+    finally:
+        for node in nodes:
+            node.terminate()
+            node.wait()
+
+
+def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, device, monkeypatch):
+    """All of the NCCL path that a single card can run."""
+
+    def as_a_group(settings, state_dict):
+        return startup.start_ranks(settings, Checkpoint(settings.model), choose_device(device), state_dict)
+
+    monkeypatch.setattr(api, "start", as_a_group)
+    folder, reference = saved("ernie-moe")
+    runner = start(folder, device=device, expert_parallel=True, **LIMITS)
+    lead, captured = runner._parts.engine.runner, []
+    run = lead.ranks.group._run
+
+    def noting(*arguments, **options):
+        captured.append(device == "cuda" and torch.cuda.is_current_stream_capturing())
+        run(*arguments, **options)
+
+    monkeypatch.setattr(lead.ranks.group, "_run", noting)
+    assert_does_everything(runner, reference)
+    assert captured and lead.failure is None
+    if device == "cuda":
+        assert sum(captured) == 2 * len(reference.model.layers) * len(lead.graphs.captured) > 0
