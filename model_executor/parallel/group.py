@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions, BroadcastOptions
 
 FOREVER = timedelta(days=365)
 PATIENCE = timedelta(hours=1)  # for the ranks to start and to load, which a slow disk decides
@@ -50,20 +49,20 @@ class Group:
         return gloo(dist.PrefixStore(name, store), self.rank, self.size, options)
 
     def add_up(self, tensor: Tensor) -> None:
-        self._run(self._data.allreduce, AllreduceOptions(), [tensor])
+        self._run(self._data.allreduce, dist.AllreduceOptions(), [tensor])
 
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0."""
-        self._run(self._data.broadcast, BroadcastOptions(), [tensor])
+        self._run(self._data.broadcast, dist.BroadcastOptions(), [tensor])
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         parts = list(tensor.new_empty(self.size, *tensor.shape))
-        self._run(self._data.allgather, AllgatherOptions(), [parts], [tensor])
+        self._run(self._data.allgather, dist.distributed_c10d.AllgatherOptions(), [parts], [tensor])
         return parts
 
     def announce(self, message: Tensor) -> None:
         """From rank 0's host to the others, which wait for as long as it is idle."""
-        self._run(self._control.broadcast, BroadcastOptions(), [message], timeout=FOREVER if self.rank else None)
+        self._run(self._control.broadcast, dist.BroadcastOptions(), [message], timeout=FOREVER if self.rank else None)
 
     def pulse(self, beat: Tensor, peer: int, *, send: bool) -> None:
         """A follower waits for longer, since rank 0 may be waiting for another."""
