@@ -63,12 +63,9 @@ def assert_does_everything(runner, reference):
         assert_close(torch.cat(runner.step([session, twin], embeds=[embeds[20:21], embeds[21:22]])), hidden[20:22])
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks", "whole_experts"),
-    [("qwen2", 2, False), ("qwen2", 4, False), *(("ernie-moe", *s) for s in SPLITS)],
-)
-def test_text_models_match_transformers(saved, start, family, ranks, whole_experts):
-    folder, reference = saved(family, vocab_size=257)
+@pytest.mark.parametrize(("ranks", "whole_experts"), SPLITS)
+def test_ernie_moe_matches_transformers(saved, start, ranks, whole_experts):
+    folder, reference = saved("ernie-moe", vocab_size=257)
     runner = start(folder, tensor_parallel=ranks, expert_parallel=whole_experts, warmup=True, **LIMITS)
     assert_does_everything(runner, reference)
     workers = workers_of(runner)
@@ -108,13 +105,7 @@ def test_quantised_experts_and_then_a_rank_that_is_killed_while_idle(saved, star
         assert "Rank 1 died" in server.http.get("/health").text
 
 
-@pytest.mark.parametrize(
-    ("ranks", "fate", "message"),
-    [(4, signal.SIGKILL, "Rank 3 died"), (2, signal.SIGSTOP, "did not answer within rank_timeout, 10 s")],
-    ids=["killed", "hung"],
-)
-def test_a_lost_rank_fails_the_request_and_ends_the_others(saved, start, ranks, fate, message):
-    runner = start(saved("qwen2")[0], tensor_parallel=ranks, rank_timeout=10)
+def assert_losing_a_rank_fails_the_request_and_ends_the_others(runner, fate, message):
     workers, stream = workers_of(runner), runner.stream([5], SamplingParams(max_new_tokens=900, ignore_eos=True))
     next(stream)
     workers[-1].send_signal(fate)
@@ -123,6 +114,18 @@ def test_a_lost_rank_fails_the_request_and_ends_the_others(saved, start, ranks, 
     assert all(map(is_gone, workers))
     with pytest.raises(RankError, match=message):
         runner.generate([[5]])
+
+
+def test_qwen2_on_four_ranks_and_then_one_that_is_killed(saved, start):
+    folder, reference = saved("qwen2")
+    assert_does_everything(runner := start(folder, tensor_parallel=4, **LIMITS), reference)
+    assert_losing_a_rank_fails_the_request_and_ends_the_others(runner, signal.SIGKILL, "Rank 3 died")
+
+
+def test_qwen2_on_two_ranks_and_then_one_that_hangs(saved, start):
+    folder, reference = saved("qwen2")
+    assert_does_everything(runner := start(folder, tensor_parallel=2, rank_timeout=10, **LIMITS), reference)
+    assert_losing_a_rank_fails_the_request_and_ends_the_others(runner, signal.SIGSTOP, "within rank_timeout, 10 s")
 
 
 def test_a_ranks_own_error_is_told(saved, start, tmp_path, monkeypatch):
@@ -150,7 +153,8 @@ def test_a_script_without_a_main_guard_survives_ctrl_c_and_leaves_no_worker(save
     folder, script = saved("qwen2")[0], tmp_path / "script.py"
     script.write_text(SCRIPT)
     expected = start(folder).generate([[5, 6]], SamplingParams(temperature=0, max_new_tokens=4))[0].token_ids
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+    paths = {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}  # Killed, it cannot remove its store.
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | paths}
     with subprocess.Popen([sys.executable, script, folder], start_new_session=True, **options) as process:
         assert json.loads(process.stdout.readline()) == expected
         (worker,) = psutil.Process(process.pid).children()

@@ -127,6 +127,13 @@ def test_refused_before_anything_starts(saved, monkeypatch, family, settings, me
         Runner(saved(family)[0], device="cpu", **settings)
 
 
+@pytest.mark.parametrize("command", ["check", "export"])
+def test_commands_that_need_a_whole_model(saved, tmp_path, capsys, command):
+    target = [str(tmp_path / "out")] * (command == "export")
+    assert main([command, str(saved("qwen2")[0]), *target, "--tensor-parallel", "2"]) == 2
+    assert "Set tensor_parallel to 1" in capsys.readouterr().err
+
+
 def test_a_plugins_own_code_keeps_whole_weights_or_is_refused(saved, tmp_path):
     class Squared(GatedMLP):
         def forward(self, x, batch=None):
