@@ -92,7 +92,8 @@ def _time_model(
                 continue
             row |= _timed(partial(_generate, runner), name, config) | {"accuracy": accuracy.get(name)}
             row["kv_cache_tokens"] = runner._parts.engine.scheduler.pool.total * PAGE_SIZE
-            if plain and device.type == "cuda" and floor.CARD in torch.cuda.get_device_name(device):
+            one_card = device.type == "cuda" and settings.tensor_parallel == 1
+            if plain and one_card and floor.CARD in torch.cuda.get_device_name(device):
                 row["floor"] = floor.floor_seconds(shape, WORKLOADS[name])
             if profile:
                 row["profile"] = kernel_profile(partial(_generate, runner, *requests(name, -1, config)))
