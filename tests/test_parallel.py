@@ -83,7 +83,6 @@ def test_images_match_transformers(tmp_path, start, ranks, whole_experts):
         tiny_vl.assert_matches(result, given, reference)
 
 
-@pytest.mark.slow
 def test_granite_gives_the_tokens_of_one_rank():
     tokens = []
     for ranks in (1, 2):
