@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import httpx
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from model_executor.server.hosting import Server
@@ -25,6 +24,8 @@ class Api:
     """The official client, and plain HTTP for what it hides or would not send."""
 
     def __init__(self, url, key="none"):
+        import openai  # here, so that a machine without it can still collect the GPU tests beside these
+
         self.url, self.client = url, openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
         self.http = httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=300, trust_env=False)
 

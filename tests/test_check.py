@@ -228,8 +228,8 @@ def test_the_command(folder_of, standing_in, tmp_path, capsys):
     assert main([*command[:-1], str(tmp_path / "absent.png")]) == 2
 
 
-def test_a_trained_encoder_by_its_hub_id(device):
-    found = places(check_model("sentence-transformers/all-MiniLM-L6-v2", device=device))
+def test_a_trained_encoder_by_its_hub_id():
+    found = places(check_model("sentence-transformers/all-MiniLM-L6-v2", device="cpu"))
     assert found[-3:] == ["layer 5", "final norm", "warm-up"]
 
 

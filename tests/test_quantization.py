@@ -13,6 +13,7 @@ from model_executor import CheckpointError, ConfigError, RequestError, SamplingP
 from model_executor.bench.perplexity import GRANITE, measure
 from model_executor.cli import main
 from model_executor.engine.memory import Memory, memory_of
+from model_executor.kernels import product
 from model_executor.layers import Packed, Scheme, TextMoE, packed_weight
 from model_executor.layers.packed_weight import PackedWeight, count_weights, operand
 from model_executor.layers.quantization import quantize_layers
@@ -90,6 +91,8 @@ def test_a_weight_moves_by_half_a_step_at_most(name, inputs, device):
 @pytest.mark.parametrize("family", ["qwen2", "ernie-moe", "granite-moe"])
 def test_equals_transformers_on_the_rounded_weights(family, name, saved, start, device, monkeypatch):
     monkeypatch.setattr(packed_weight, "_AT_ONCE", 1000)
+    # The reference rounds only the weights. kernels/test_packed.py covers fp8's rounding of the activations.
+    monkeypatch.setattr(product, "_NATIVE_LOAD", float("inf"))
     folder, reference = saved(family)
     assert_matches(answer(start(folder, device=device, quantization=name)), rounded(reference, name))
 

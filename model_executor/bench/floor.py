@@ -1,4 +1,4 @@
-"""The least time that an H100 could take: decoding reads bytes, and prefill does arithmetic."""
+"""The least time that an H100 could take with evenly spread routing: decoding reads bytes, prefill computes."""
 
 from __future__ import annotations
 
