@@ -42,8 +42,8 @@ WORKLOADS = {
     "image32": Workload(32, (64, 64), (128, 128), image=True),
     "image1-first": Workload(1, (64, 64), (1, 1), image=True),
     # Short enough for a CPU.
-    "decode1": Workload(1, (8, 8), (64, 64)),
-    "decode8": Workload(8, (8, 8), (64, 64)),
+    "decode1": Workload(1, (4, 4), (20, 20)),
+    "decode8": Workload(8, (4, 4), (20, 20)),
 }
 OVER_HTTP = {"batch32-http": "batch32"}  # the same work through the server, streamed
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from model_executor.kernels.backend import (
@@ -22,7 +23,7 @@ from model_executor.kernels.backend import (
     triton,
     wait,
 )
-from model_executor.kernels.linear import linear_reference
+from model_executor.kernels.linear import linear_reference, swiglu_reference
 from model_executor.kernels.packed import Weight
 from model_executor.kernels.product import NATIVE_FP8, Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
@@ -44,13 +45,21 @@ def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank], ou
     """
     (tokens, slots), hidden = routes.weights.shape, x.shape[1]
     outputs = (x.new_zeros if out_of else x.new_empty)(tokens * slots, hidden)
-    experts = ((bank, index) for bank in banks for index in range(len(bank.down)))
-    for expert, ((bank, index), count) in enumerate(zip(experts, routes.counts.tolist(), strict=True)):
-        if count:
-            visits = routes.visits[expert, :count]
-            inner = linear_reference(x[visits // slots], bank.gate_up[index], gated=True)
-            outputs[visits] = linear_reference(inner, bank.down[index])
+    counts, first = routes.counts.tolist(), 0
+    for bank in banks:
+        # All but the products is done once for a bank: on a CPU each call costs as much as a small product.
+        busy = {index: counts[first + index] for index in range(len(bank.down)) if counts[first + index]}
+        if busy:
+            visits = torch.cat([routes.visits[first + index, :count] for index, count in busy.items()])
+            inner = swiglu_reference(_each_expert(x[visits // slots], bank.gate_up, busy)).to(x.dtype)
+            outputs[visits] = _each_expert(inner, bank.down, busy)
+        first += len(bank.down)
     return (outputs.view(tokens, slots, hidden) * routes.weights[..., None]).sum(1).to(x.dtype)
+
+
+def _each_expert(rows: Tensor, weights: Weight, counts: dict[int, int]) -> Tensor:
+    parts = zip(rows.split_with_sizes(list(counts.values())), counts, strict=True)
+    return torch.cat([linear_reference(part, weights[index]) for part, index in parts])
 
 
 def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:

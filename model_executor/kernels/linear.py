@@ -15,20 +15,29 @@ from model_executor.kernels.tiles import expert_load, product_tile
 from model_executor.kernels.traced import linear_traced
 from model_executor.kernels.vector import swiglu_halves, vector_linear, weight_rows
 
-_UPCAST_ROWS = 6  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
+_UPCAST_ROWS = 4  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
+_UPCAST_AT_ONCE = 1 << 20  # weights, which then stay in the CPU's cache
 
 
 def linear_reference(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Tensor:
     """x [rows, inputs] times weight [outputs, inputs]. If `gated`, the halves of that become silu(gate) * up."""
-    if isinstance(weight, Packed) or (len(x) >= _UPCAST_ROWS and x.is_cpu and not _cpu_multiplies(x.dtype)):
-        exact = weight.unpack(torch.float32) if isinstance(weight, Packed) else weight.float()
-        y = F.linear(x.float(), exact, None if bias is None else bias.float())
+    if isinstance(weight, Packed):
+        y = F.linear(x.float(), weight.unpack(torch.float32), None if bias is None else bias.float())
+    elif x.shape[0] >= _UPCAST_ROWS and x.is_cpu and not _cpu_multiplies(x.dtype):
+        columns, pieces = x.flatten(0, -2).float().T, weight.split(cdiv(_UPCAST_AT_ONCE, weight.shape[1]))
+        buffer = columns.new_empty(pieces[0].shape)
+        y = torch.cat([(buffer[: piece.shape[0]].copy_(piece) @ columns).T for piece in pieces], dim=1)
+        y = (y if bias is None else y + bias).contiguous().view(*x.shape[:-1], -1)
     else:
         y = F.linear(x, weight, bias)
-    if gated:
-        gate, up = y.float().chunk(2, dim=-1)
-        y = F.silu(gate) * up
-    return y.to(x.dtype)
+    y = swiglu_reference(y) if gated else y
+    return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+def swiglu_reference(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, in float32."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return F.silu(gate) * up
 
 
 @cache
