@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from functools import cache
 
 import torch
@@ -17,6 +18,7 @@ from model_executor.kernels.vector import swiglu_halves, vector_linear, weight_r
 
 _UPCAST_ROWS = 4  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
 _UPCAST_AT_ONCE = 1 << 20  # weights, which then stay in the CPU's cache
+_scratch = threading.local()
 
 
 def linear_reference(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Tensor:
@@ -24,14 +26,21 @@ def linear_reference(x: Tensor, weight: Weight, bias: Tensor | None = None, gate
     if isinstance(weight, Packed):
         y = F.linear(x.float(), weight.unpack(torch.float32), None if bias is None else bias.float())
     elif x.shape[0] >= _UPCAST_ROWS and x.is_cpu and not _cpu_multiplies(x.dtype):
-        columns, pieces = x.flatten(0, -2).float().T, weight.split(cdiv(_UPCAST_AT_ONCE, weight.shape[1]))
-        buffer = columns.new_empty(pieces[0].shape)
-        y = torch.cat([(buffer[: piece.shape[0]].copy_(piece) @ columns).T for piece in pieces], dim=1)
+        columns, pieces = x.flatten(0, -2).float().T, weight.split(_UPCAST_AT_ONCE // weight.shape[1])
+        y = torch.cat([(_upcast(piece) @ columns).T for piece in pieces], dim=1)
         y = (y if bias is None else y + bias).contiguous().view(*x.shape[:-1], -1)
     else:
         y = F.linear(x, weight, bias)
     y = swiglu_reference(y) if gated else y
     return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+def _upcast(weight: Tensor) -> Tensor:
+    """Valid until this thread's next call. Fresh memory would cost more in page faults than the product does."""
+    if not hasattr(_scratch, "values"):
+        with torch.inference_mode(False):
+            _scratch.values = torch.empty(_UPCAST_AT_ONCE, dtype=torch.float32, device="cpu")
+    return _scratch.values[: weight.numel()].view(weight.shape).copy_(weight)
 
 
 def swiglu_reference(gate_up: Tensor) -> Tensor:

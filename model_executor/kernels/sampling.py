@@ -30,10 +30,10 @@ def draw_reference(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor
 
 
 def _mix_reference(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser (public domain)."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
-    x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
-    return x ^ (x >> 16)
+    """MurmurHash3's 32-bit finaliser (public domain), in place."""
+    x.bitwise_xor_(x >> 16).mul_(0x85EBCA6B).bitwise_and_(0xFFFFFFFF)
+    x.bitwise_xor_(x >> 13).mul_(0xC2B2AE35).bitwise_and_(0xFFFFFFFF)
+    return x.bitwise_xor_(x >> 16)
 
 
 def draw_triton(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
