@@ -1,9 +1,13 @@
 import contextlib
 import functools
 import os
+import signal
 
 import pytest
 import torch
+
+# A background job starts with Ctrl-C ignored, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton reads this when it is imported. Without a GPU, its kernels run in the interpreter.
 if not torch.cuda.is_available():
