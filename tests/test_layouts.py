@@ -139,9 +139,10 @@ def test_a_missing_tensor_is_named(layout, key, tmp_path, start):
         ({"quantization_config": {"moe_quant_type": "w4a8"}}, "Baidu.*w4a8"),
     ],
 )
-def test_configs_that_are_refused(changes, cause):
+def test_configs_that_are_refused(changes, cause, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(flat_config(vl(), **changes)))
     with pytest.raises(CheckpointError, match=cause):
-        ErnieVL.read_config(flat_config(vl(), **changes))
+        build_model(load_settings(tmp_path, {}), Checkpoint(str(tmp_path)))
 
 
 def published_shapes(name):
