@@ -16,9 +16,9 @@ from model_executor.kernels.attention import attend
 from model_executor.kernels.backend import Card, card_of, compiling_in_parallel, power_of_two, triton
 from model_executor.kernels.experts import grouped_product
 from model_executor.kernels.packed import Packed, Weight
-from model_executor.kernels.product import NATIVE_FP8, launch_format
+from model_executor.kernels.product import launch_format
 from model_executor.kernels.routing import Gate, route
-from model_executor.kernels.tiles import Tile, expert_load, table_key
+from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, table_key
 from model_executor.kernels.vector import vector_linear
 from model_executor.layers import Linear, TextMoE
 from model_executor.models import Model

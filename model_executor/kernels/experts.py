@@ -25,9 +25,9 @@ from model_executor.kernels.backend import (
 )
 from model_executor.kernels.linear import linear_reference, swiglu_reference
 from model_executor.kernels.packed import Weight
-from model_executor.kernels.product import NATIVE_FP8, Operand, launch_format, operand, rows_to_fp8, tile_product
+from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
-from model_executor.kernels.tiles import Tile, expert_load, product_tile
+from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, product_tile
 from model_executor.kernels.traced import experts_traced
 from model_executor.kernels.vector import swiglu_halves, vector_experts
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from model_executor.kernels.backend import Kernel, card_of, cdiv, launch, let_next_start, tl, triton, wait
 from model_executor.kernels.packed import Packed, Weight
-from model_executor.kernels.product import NATIVE_FP8, launch_format, operand, rows_to_fp8, tile_product
-from model_executor.kernels.tiles import expert_load, product_tile
+from model_executor.kernels.product import launch_format, operand, rows_to_fp8, tile_product
+from model_executor.kernels.tiles import NATIVE_FP8, expert_load, product_tile
 from model_executor.kernels.traced import linear_traced
 from model_executor.kernels.vector import swiglu_halves, vector_linear, weight_rows
 

@@ -19,11 +19,9 @@ from model_executor.kernels.backend import (
     wait,
 )
 from model_executor.kernels.packed import Packed, Weight, packed_product, storage
-from model_executor.kernels.tiles import Tile
+from model_executor.kernels.tiles import NATIVE_FP8, Tile
 from model_executor.kernels.vector import weight_rows
 
-#: The format of fp8 weights that meet fp8 inputs on the tensor cores, instead of being unpacked.
-NATIVE_FP8 = "native-fp8"
 _NATIVE_LOAD = 32  # With fewer rows for each matrix, reading the weights takes all the time, and the inputs stay exact.
 
 

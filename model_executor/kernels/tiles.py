@@ -17,6 +17,8 @@ from model_executor.types.errors import ConfigError
 
 Table = dict[str, dict[str, dict[str, list]]]  # card -> operation and shape -> rows -> the fields of a Tile
 
+#: The format of fp8 weights that meet fp8 inputs on the tensor cores, instead of being unpacked.
+NATIVE_FP8 = "native-fp8"
 SHIPPED_TABLE = Path(__file__).with_name("tiles.json")
 
 
@@ -64,7 +66,7 @@ def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int 
 @cache
 def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outputs: int, inputs: int) -> Tile:
     """For matrices in the format `kind` that each meet `load` rows. Packed ones take k / 64 groups at a time."""
-    if kind == "native-fp8":
+    if kind == NATIVE_FP8:
         large = load > 64 and card.hopper
         rule = Tile(128, 256, 128, 8, 4, tma=True) if large else Tile(64, 128, 128, 4, 3, tma=card.hopper)
     elif kind is not None:
@@ -77,7 +79,7 @@ def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outpu
     else:
         rule = Tile(128, 256, 64, warps=8, stages=4, tma=card.hopper)
     measured = _measured(card, itemsize, table_key(kind or "experts", outputs, inputs), load)
-    return measured or _fit(rule, card, 1 if kind == "native-fp8" else itemsize, inputs)
+    return measured or _fit(rule, card, 1 if kind == NATIVE_FP8 else itemsize, inputs)
 
 
 @cache

@@ -8,10 +8,10 @@ from model_executor.kernels.backend import card_of
 from model_executor.kernels.experts import Bank, fused_experts
 from model_executor.kernels.linear import linear
 from model_executor.kernels.packed import Packed
-from model_executor.kernels.product import NATIVE_FP8, launch_format
+from model_executor.kernels.product import launch_format
 from model_executor.kernels.rope import CacheWrite, rotate
 from model_executor.kernels.routing import Gate, Rule, route
-from model_executor.kernels.tiles import expert_load
+from model_executor.kernels.tiles import NATIVE_FP8, expert_load
 from tests.kernels.test_attention import problem
 
 FP8 = torch.float8_e4m3fn
