@@ -18,6 +18,7 @@ from model_executor import PoolingParams, Prompt, RankError, Runner, SamplingPar
 from model_executor.engine import api, startup
 from model_executor.engine.loading import choose_device
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.parallel import launch
 from tests import tiny_vl
 from tests.serving import ROOT, SMALL, Api, eventually, hosted
 from tests.test_quantization import answer
@@ -192,8 +193,6 @@ def test_two_torchrun_nodes_serve_one_model(saved, start, tmp_path):
 
 
 def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, device, monkeypatch):
-    """All of the NCCL path that a single card can run."""
-
     def as_a_group(settings, state_dict):
         return startup.start_ranks(settings, Checkpoint(settings.model), choose_device(device), state_dict)
 
@@ -212,3 +211,39 @@ def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, d
     assert captured and lead.failure is None
     if device == "cuda":
         assert sum(captured) == 2 * len(reference.model.layers) * len(lead.graphs.captured) > 0
+
+
+@pytest.fixture
+def one_card(monkeypatch):
+    """All ranks on one GPU. NCCL allows that if it takes them for different machines, and then talks over loopback."""
+
+    def start_worker(settings, rank, *rest):
+        with monkeypatch.context() as patch:
+            patch.setenv("NCCL_HOSTID", f"rank-{rank}")
+            return launch.start_worker(settings, rank, *rest)
+
+    for name, value in {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("model_executor.parallel.ranks.device_of", lambda first, _: first)
+    monkeypatch.setattr("model_executor.parallel.ranks.start_worker", start_worker)
+
+
+@pytest.mark.gpu
+def test_two_nccl_ranks_on_one_card_match_transformers(saved, start, one_card):
+    folder, reference = saved("ernie-moe", vocab_size=257)
+    runner = start(folder, device="cuda", tensor_parallel=2, warmup=True, rank_timeout=60, **LIMITS)
+    assert len(runner._parts.engine.runner.graphs.captured) == 4
+    assert_does_everything(runner, reference)
+    workers = workers_of(runner)
+    runner.close()
+    assert all(map(is_gone, workers))
+
+
+@pytest.mark.gpu
+def test_two_nccl_ranks_on_one_card_and_then_one_that_is_killed(saved, start, one_card):
+    folder, reference = saved("ernie-moe", vocab_size=257)
+    runner = start(folder, device="cuda", tensor_parallel=2, expert_parallel=True, rank_timeout=60, **LIMITS)
+    assert_does_everything(runner, reference)
+    assert_losing_a_rank_fails_the_request_and_ends_the_others(runner, signal.SIGKILL, "Rank 1 died")
+    runner.close()
+    assert torch.ones(2, device="cuda").sum() == 2  # No kernel still waits for the lost rank.

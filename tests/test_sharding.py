@@ -17,6 +17,7 @@ from model_executor.layers.sharding import Shard, _shard_experts
 from model_executor.layers.slots import slots_of
 from model_executor.layers.weight_map import LoadPlan
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.load import randomize_weights
 from model_executor.loaders.tensors import SafetensorsSource
 from model_executor.models.llama import Llama
 from model_executor.models.sharding import vocabulary_of
@@ -164,12 +165,7 @@ def test_a_plugins_own_code_keeps_whole_weights_or_is_refused(saved, tmp_path):
         loaded(folder, 1, 2)
 
 
-def assert_kernels_match_on_a_share(on, monkeypatch, layer, shard, row_counts):  # noqa: F811
-    _shard_experts(layer, shard)
-    layer.to(on.device, on.dtype)
-    for weight in layer.parameters():
-        weight.normal_(0, weight.shape[-1] ** -0.5)
-
+def assert_kernels_match_on_a_share(on, monkeypatch, layer, row_counts):  # noqa: F811
     def both(x, *arguments):
         on.assert_close(result := fused_experts.triton(x, *arguments), fused_experts.reference(x, *arguments))
         return result
@@ -180,33 +176,58 @@ def assert_kernels_match_on_a_share(on, monkeypatch, layer, shard, row_counts): 
         assert layer(on.randn(rows, layer.banks()[0].gate.weight.shape[1]), types).any()
 
 
+def share_of(on, build, shard):  # noqa: F811
+    with torch.device("meta"):
+        layer = build().to(on.dtype)
+    _shard_experts(layer, shard)
+    randomize_weights(layer, torch.device(on.device))
+    for bank in layer.banks():
+        bank.gate.bias.zero_()  # or a few experts would get every token
+    return layer
+
+
 @pytest.mark.parametrize("on", ["cpu-float32"], indirect=True)
 def test_kernels_leave_out_other_ranks_experts(on, monkeypatch):  # noqa: F811
-    layer = MultimodalMoE(TextMoE(32, 24, 4, 3, num_shared_experts=1), ImageMoE(32, 16, 4, 3))
-    assert_kernels_match_on_a_share(on, monkeypatch, layer, Shard(1, 2, whole_experts=True), (1, 9))
+    def build():
+        return MultimodalMoE(TextMoE(32, 24, 4, 3, num_shared_experts=1), ImageMoE(32, 16, 4, 3))
+
+    assert_kernels_match_on_a_share(on, monkeypatch, share_of(on, build, Shard(1, 2, whole_experts=True)), (1, 9))
 
 
 @pytest.mark.gpu
 @both_ways
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
-def test_kernels_on_a_share_of_ernie_21b(on, monkeypatch, whole_experts):  # noqa: F811
-    with torch.device("cuda"):
-        layer = TextMoE(2560, 1536, 64, 6, num_shared_experts=2)
-    assert_kernels_match_on_a_share(on, monkeypatch, layer, Shard(1, 2, whole_experts), (1, 32, 1024))
+@pytest.mark.parametrize(
+    ("build", "ranks"),
+    [
+        pytest.param(lambda: TextMoE(2560, 1536, 64, 6, num_shared_experts=2), 2, id="21b"),
+        pytest.param(lambda: TextMoE(8192, 3584, 64, 8), 8, id="300b"),
+        pytest.param(lambda: MultimodalMoE(TextMoE(8192, 3584, 64, 8), ImageMoE(8192, 1536, 64, 8)), 16, id="424b"),
+    ],
+)
+def test_kernels_on_a_share_of_ernies_experts(on, monkeypatch, build, ranks, whole_experts):  # noqa: F811
+    layer = share_of(on, build, Shard(ranks - 1, ranks, whole_experts))
+    for bank in layer.banks():
+        bank.gate.bias[0, -1] = 1  # so that even one token visits this rank
+    assert_kernels_match_on_a_share(on, monkeypatch, layer, (1, 32, 1024))
 
 
 @pytest.mark.gpu
-def test_dense_layers_on_a_share_of_ernie_21b(tmp_path):
-    """One dense layer and the head, with 10 of the 20 heads, against the same weights on the CPU."""
-    folder = copy_of(ERNIE_21B, tmp_path / "dense", num_hidden_layers=1, vocab_size=4096)
+@pytest.mark.parametrize(
+    ("shape", "ranks"), [(ERNIE_21B, 2), (PUBLISHED / "ERNIE-4.5-300B-A47B-PT", 16)], ids=["21b", "300b"]
+)
+def test_dense_layers_on_a_share_of_ernie(tmp_path, shape, ranks):
+    """One dense layer and the head, in a prefill and in a decode graph, against the same weights on the CPU."""
+    folder = copy_of(shape, tmp_path / "dense", num_hidden_layers=1, vocab_size=4096)
     settings, checkpoint = Settings(str(folder), weights="random", max_num_seqs=2), Checkpoint(str(folder))
-    model = build_model(settings, checkpoint, Shard(1, 2, add_up=id))
-    fill_model(model, settings, checkpoint, torch.device("cpu"), None)
     logits = []
+    model = build_model(settings, checkpoint, Shard(ranks - 1, ranks, add_up=id))
+    fill_model(model, settings, checkpoint, torch.device("cpu"), None)
     for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
         runner = ModelRunner(model.to(device, dtype), settings, 64)
         runner.allocate_cache(2)
         sequence = CachedSequence(token_ids=list(range(20)), pages=array("i", [1, 2]))
         passes = (runner.forward([Chunk(sequence, *span)]) for span in ((0, 19), (19, 20)))
         logits.append(torch.cat([model.logits(hidden).float().cpu() for hidden in passes]))
-    assert logits[0].shape == (20, 2048) and (logits[1] - logits[0]).norm() < 0.03 * logits[0].norm()
+    assert logits[0].shape == (20, 4096 // ranks)
+    assert ((logits[1] - logits[0]).norm(dim=1) < 0.03 * logits[0].norm(dim=1)).all()

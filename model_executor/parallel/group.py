@@ -35,6 +35,7 @@ class Group:
             return
         if loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # NCCL's diagnostics would listen on a fixed port.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # torch's own handling would end the process.
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = PATIENCE

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.engine.memory import Memory, memory_of
+from model_executor.kernels.backend import _compile_only, compiling_in_parallel
 from model_executor.layers.sharding import Shard
 from model_executor.models import Model
 from model_executor.models.sharding import vocabulary_of
@@ -40,6 +42,7 @@ class _Pass(NamedTuple):
     graphed: int
     looked_up: int  # whether the ranks find the rows in their embedding tables
     given: int  # whether rank 0 then has rows that the others lack
+    compiling: int  # whether the warm-up only compiles the kernels, from this pass to the next
 
 
 class RankRunner(ModelRunner):
@@ -48,6 +51,7 @@ class RankRunner(ModelRunner):
     def __init__(self, model: Model, settings: Settings, max_length: int, group: Group) -> None:
         super().__init__(model, settings, max_length)
         self._group, self._vocabulary = group, vocabulary_of(model)
+        self._compiling = ExitStack()
         self._message = torch.zeros(1 + len(_Pass._fields) + self.max_sequences, dtype=torch.int64, device="cpu")
         with torch.cuda.device_of(model.embed_tokens.weight):  # NCCL takes its memory at the first collective.
             group.add_up(torch.zeros(1, device=self.device))
@@ -62,8 +66,11 @@ class RankRunner(ModelRunner):
             step, lengths = _Pass(*arguments[: len(_Pass._fields)]), arguments[len(_Pass._fields) :]
             lengths, caches = lengths[: step.sequences], self._layer_caches
             batch = self.inputs.laid_out(step.rows, lengths, step.decodes, bool(step.typed), caches)
-            embeds = self._embeds(step)
-            self._run(step, batch, embeds)
+            if not step.compiling:
+                self._compiling.close()
+            elif not _compile_only.get():
+                self._compiling.enter_context(compiling_in_parallel())
+            self._run(step, batch, self._embeds(step))
         elif call is Call.LOGITS:
             self._gathered_logits(self._new_rows(arguments[0]))
         elif call is Call.COPY_PAGE:
@@ -72,13 +79,14 @@ class RankRunner(ModelRunner):
             self.allocate_cache(arguments[0])
 
     def _new_rows(self, count: int) -> Tensor:
-        return self.model.embed_tokens.weight.new_empty(count, self.model.config.hidden_size)
+        return self.model.embed_tokens.weight.new_zeros(count, self.model.config.hidden_size)
 
     def _embeds(self, step: _Pass) -> Tensor:
         self._group.broadcast(self.inputs.leading(step.packed))
-        embeds = self.graphs.embeds[: step.count] if self.graphs and step.graphed else self._new_rows(step.count)
+        # A step that was padded for a graph runs with its padding, even if its image tokens keep it out of one.
+        embeds = self.graphs.embeds[: step.count] if self.graphs and step.graphed else self._new_rows(step.rows)
         if step.looked_up:
-            ids, table = self.inputs.token_ids(step.rows)[: step.count], self.model.embed_tokens.weight
+            ids, table = self.inputs.token_ids(step.rows)[: len(embeds)], self.model.embed_tokens.weight
             if self._vocabulary is None:
                 return torch.index_select(table, 0, ids, out=embeds)
             ids -= self._vocabulary.start
@@ -146,13 +154,13 @@ class LeadRunner(RankRunner):
         lengths, given = batch.sequences.host_lengths, rows is not None or any(any(spans_in(c)) for c in chunks)
         pages = sum(len(chunk.sequence.pages) for chunk in chunks) + len(lengths) - len(chunks)
         packed = int(batch.sequences.pages.storage_offset()) + pages
-        flags = batch.token_types is not None, graphs is not None, rows is None, given
+        flags = batch.token_types is not None, graphs is not None, rows is None, given, _compile_only.get()
         step = _Pass(len(batch.slots), count, len(lengths), batch.sequences.decodes, packed, *flags)
         with self.ranks.in_step():
             self._announce(Call.FORWARD, *step, *lengths)
             embeds = self._embeds(step)
             if rows is not None:
-                torch.cat(rows, out=embeds)
+                torch.cat(rows, out=embeds[:count])
             elif given:
                 insert_spans(embeds, chunks)
             return self._run(step, batch, embeds)
