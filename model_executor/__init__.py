@@ -1,5 +1,7 @@
 """A small, fast, exact inference engine for dense and mixture-of-experts models."""
 
+import gc
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +44,20 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """`Runner` brings in torch, which takes seconds that `--help` should not."""
     if name == "Runner":
-        return import_module("model_executor.engine.api").Runner
+        return _import("model_executor.engine.api").Runner
     if name == "serve":
-        return import_module("model_executor.server.hosting").serve
+        return _import("model_executor.server.hosting").serve
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _import(module: str) -> Any:
+    """Importing torch makes objects that all stay. The collector would spend a fifth of the time going over them."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(module)
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # The pair moves them to the oldest generation, unexamined.
+        gc.enable()

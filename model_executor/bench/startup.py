@@ -1,4 +1,4 @@
-"""From process start to a ready runner, with an empty kernel cache and then again."""
+"""From process start to a ready runner, with empty caches and then again."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from model_executor.types.settings import Settings
 _CHILD = """
 import json, sys, time
 from model_executor import Runner
+imported = time.time()
 runner = Runner(**json.load(sys.stdin))
-phases = {run.kind: round(run.seconds, 2) for run in runner.warmup_report}
-print(json.dumps({"ready": time.time(), "phases": phases}))
+print(json.dumps([imported, time.time(), runner._parts.phases]))
 """
 
 
@@ -33,5 +33,7 @@ def time_startup(settings: Settings) -> Iterator[dict[str, Any]]:
             )
             if child.returncode:
                 raise ConfigError(f"The runner did not start: {child.stderr.strip().rpartition(os.linesep)[2]}")
-            report = json.loads(child.stdout.splitlines()[-1])
-            yield {"workload": name, "seconds": report["ready"] - start, "phases": report["phases"]}
+            imported, ready, inner = json.loads(child.stdout.splitlines()[-1])
+            rest = ready - imported - sum(inner.values())
+            phases = {"interpreter and imports": imported - start, **inner, "the rest": rest}
+            yield {"workload": name, "seconds": ready - start, "phases": phases}

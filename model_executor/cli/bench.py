@@ -56,8 +56,8 @@ def _describe(row: dict[str, Any]) -> str:
         line += f"   accuracy {'passed' if accuracy['passed'] else 'FAILED'} ({ratios} of transformers' error)"
     elif "accuracy" in row:
         line += "   accuracy not checked: the check is for unquantised weights"
-    if phases := row.get("phases"):
-        line += "   " + ", ".join(f"{phase} {_duration(seconds)}" for phase, seconds in phases.items())
+    for phase, seconds in row.get("phases", {}).items():
+        line += f"\n{seconds:>10.2f} s  {phase}"
     for entry in row.get("profile", [])[:16]:
         each = _duration(entry["seconds"] / entry["calls"])
         line += f"\n{_duration(entry['seconds']):>12} = {entry['calls']:>6} x {each:>8}  {entry['kernel']}"

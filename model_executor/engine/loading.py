@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from model_executor.engine.phases import Phases
 from model_executor.kernels.backend import HAS_TRITON
 from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
@@ -50,12 +52,26 @@ def require_cache_support(settings: Settings, device: torch.device) -> None:
             )
 
 
-def build_model(settings: Settings, checkpoint: Checkpoint, shard: Shard | None = None) -> Model:
+class _SkippingInit(TorchFunctionMode):
+    """A meta tensor has no values to draw, and yet drawing them imports torch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init" and "tensor" in kwargs and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
+def build_model(
+    settings: Settings, checkpoint: Checkpoint, shard: Shard | None = None, phases: Phases | None = None
+) -> Model:
     """The model on the meta device: its shapes and dtypes, without memory. It is whole unless a shard is given."""
     settings = checkpoint.fill_in(settings)
     import_plugins(settings.plugins)
     cls, form = _model_class(checkpoint.config), read_format(checkpoint.config)
     config = cls.read_config(checkpoint.config)
+    if phases is not None:
+        phases.end("config")
     if (settings.max_model_len or 0) > config.max_positions:
         raise ConfigError(
             f"max_model_len is {settings.max_model_len}, but the model has {config.max_positions} positions. Lower it."
@@ -65,7 +81,7 @@ def build_model(settings: Settings, checkpoint: Checkpoint, shard: Shard | None 
         dtype = config.raw.get("dtype") or config.get("dtype", "float32")
         if dtype not in ("bfloat16", "float16", "float32"):
             raise CheckpointError(f"config.json has the dtype {dtype!r}. Set dtype to bfloat16, float16 or float32.")
-    with torch.device("meta"):
+    with torch.device("meta"), _SkippingInit():
         model = cls(config)
         _choose_tasks(model, checkpoint.config["architectures"], settings.runner)
         if "embed" in model.tasks:

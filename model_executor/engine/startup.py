@@ -12,9 +12,10 @@ from model_executor.engine.admission import Admission
 from model_executor.engine.core import Engine
 from model_executor.engine.loading import build_model, choose_device, fill_model, require_cache_support
 from model_executor.engine.memory import cache_pages, memory_of
+from model_executor.engine.phases import Phases
 from model_executor.engine.pooling import PoolingAdmission
 from model_executor.engine.prompts import PromptReader
-from model_executor.engine.warmup import Warmup
+from model_executor.engine.warmup import Warmup, prepare_triton
 from model_executor.layers.sharding import Shard
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.tokenizer import load_tokenizer
@@ -47,22 +48,32 @@ class Parts:
     pooling: PoolingAdmission
     engine: Engine
     warmup: Warmup
+    phases: Mapping[str, float]  # the seconds of each part of the start
 
 
 @torch.inference_mode(False)  # Buffers made in that mode could not be written outside it, or by another thread.
 def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
-    device, checkpoint = choose_device(settings.device), Checkpoint(settings.model)
+    phases, device = Phases(), choose_device(settings.device)
+    if device.type == "cuda":
+        prepare_triton()
+    phases.end("device")
+    checkpoint = Checkpoint(settings.model)
     settings = checkpoint.fill_in(settings)
     require_cache_support(settings, device)
     if settings.tensor_parallel > 1:
-        return start_ranks(settings, checkpoint, device, state_dict)
-    return _assemble(build_model(settings, checkpoint), settings, checkpoint, device, state_dict)
+        return start_ranks(settings, checkpoint, device, state_dict, phases)
+    return _assemble(build_model(settings, checkpoint, phases=phases), settings, checkpoint, device, state_dict, phases)
 
 
 def start_ranks(
-    settings: Settings, checkpoint: Checkpoint, device: torch.device, state_dict: Mapping[str, Any] | None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    state_dict: Mapping[str, Any] | None,
+    phases: Phases | None = None,
 ) -> Parts:
     """Under torchrun, this returns only on rank 0."""
+    phases = phases or Phases()
     if (place := torchrun_place(settings)) is not None:
         device = device_of(device, place.local_rank)
         if place.rank:
@@ -70,13 +81,13 @@ def start_ranks(
     elif state_dict is not None:
         raise ConfigError("The other ranks cannot see a state_dict. Save it as safetensors, or run under torchrun.")
     ranks = Ranks(group := Group(0, settings.tensor_parallel, device, settings.rank_timeout))
-    model = build_model(settings, checkpoint, Shard(0, group.size, settings.expert_parallel, group.add_up))
+    model = build_model(settings, checkpoint, Shard(0, group.size, settings.expert_parallel, group.add_up), phases)
     try:
         if place is None:
             ranks.start(worker_settings(settings, model))
         else:
             ranks.join(place)
-        return _assemble(model, settings, checkpoint, device, state_dict, ranks)
+        return _assemble(model, settings, checkpoint, device, state_dict, phases, ranks)
     except BaseException:
         ranks.close()
         raise
@@ -88,13 +99,16 @@ def _assemble(
     checkpoint: Checkpoint,
     device: torch.device,
     state_dict: Mapping[str, Any] | None,
+    phases: Phases,
     ranks: Ranks | None = None,
 ) -> Parts:
+    phases.end("build")
     filled_in = settings
     tokenizer = load_tokenizer(checkpoint.folder)
     processor = None
     if model.processor is not None:
         processor = model.processor(checkpoint.folder, model.config.raw, tokenizer, settings.max_pixels)
+    phases.end("tokenizer and processor")
     try:
         fill_model(model, settings, checkpoint, device, state_dict)
     except torch.OutOfMemoryError:
@@ -111,7 +125,8 @@ def _assemble(
     runner = (
         ModelRunner(model, settings, max_length) if ranks is None else LeadRunner(model, settings, max_length, ranks)
     )
-    warmup = Warmup(runner, processor)
+    phases.end("weights")
+    warmup = Warmup(runner, processor, phases)
     with torch.no_grad(), torch.cuda.device_of(model.embed_tokens.weight):
         if settings.warmup:
             warmup.compile()
@@ -120,6 +135,7 @@ def _assemble(
         memory = runner.least_memory() if isinstance(runner, LeadRunner) else memory_of(device)
         pool = PagePool(cache_pages(runner, settings, warmup.working_bytes, memory))
         runner.allocate_cache(pool.total)
+        phases.end("KV cache")
         if settings.warmup:
             warmup.finish()
 
@@ -128,4 +144,4 @@ def _assemble(
     prompts = PromptReader(model, tokenizer, processor)
     pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings.max_model_len)
     engine = Engine(runner, Scheduler(pool, settings, chunked=causal))
-    return Parts(filled_in, tokenizer, processor, prompts, admission, pooling, engine, warmup)
+    return Parts(filled_in, tokenizer, processor, prompts, admission, pooling, engine, warmup, dict(phases.seconds))

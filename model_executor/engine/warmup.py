@@ -5,9 +5,11 @@ They bypass the scheduler and write only to the cache's scratch page, so they le
 
 from __future__ import annotations
 
+import threading
 import time
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +17,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from model_executor.engine.phases import Phases
 from model_executor.kernels.backend import compiling_in_parallel
 from model_executor.layers import MultimodalMoE
 from model_executor.processors.base import Processor
@@ -35,9 +38,17 @@ _SLACK_BYTES = 64 << 20  # The allocator rounds blocks up, and cuBLAS takes a wo
 _CPU_MEDIA_TOKENS = 128  # A CPU sizes nothing from the peak, and its largest image can take minutes.
 
 
+def prepare_triton() -> None:
+    """Triton names its cached kernels by a hash of its own 400 MB. A thread works that out as the weights load."""
+    with suppress(ImportError):  # The name is not public. Without it, the first launch does the hashing.
+        from triton.runtime.cache import triton_key
+
+        threading.Thread(target=triton_key, name="triton_key").start()
+
+
 class Warmup:
-    def __init__(self, runner: ModelRunner, processor: Processor | None) -> None:
-        self._runner, self._processor = runner, processor
+    def __init__(self, runner: ModelRunner, processor: Processor | None, phases: Phases) -> None:
+        self._runner, self._processor, self._phases = runner, processor, phases
         self._on_gpu = runner.device.type == "cuda"
         image_bank = any(isinstance(module, MultimodalMoE) for module in runner.model.modules())
         self._typed = image_bank or runner.model.config.segments > 1  # whether a step can have tokens of type 1
@@ -122,7 +133,7 @@ class Warmup:
     def _every_variant(self) -> None:
         """Kernels vary with the power of two of the row count, and with whether there are image tokens."""
         runner, generates = self._runner, "generate" in self._runner.model.tasks
-        for power in range(runner.max_tokens.bit_length() + 1):
+        for power in range((runner.max_tokens - 1).bit_length() + 1):
             rows = min(2**power, runner.max_tokens)
             for images in {False, self._typed}:
                 self._forward(rows, images)
@@ -160,11 +171,10 @@ class Warmup:
     def _sample(self, count: int, sampling: Sampling, history: int = 1) -> None:
         hidden = self._step_rows(count)  # A full step's hidden states are still held while its tokens are drawn.
         # Each group of rows is edited by itself, so those after the first cannot raise the peak.
-        first, later = (list(range(history)), sampling), ([0], replace(sampling, logprobs=None))
-        requests = [
-            Request(token_ids=ids, prompt_length=len(ids), max_length=len(ids) + 1, sampling=options)
-            for ids, options in (first if row < ROWS_AT_ONCE else later for row in range(count))
-        ]
+        # One request stands for many rows: the device does the same work, and the host reads one history.
+        first = Request(token_ids=[*range(history)], prompt_length=history, max_length=history + 1, sampling=sampling)
+        later = Request(token_ids=[0], prompt_length=1, max_length=2, sampling=replace(sampling, logprobs=None))
+        requests = [first if row < ROWS_AT_ONCE else later for row in range(count)]
         last_rows = hidden[:count].clone()
         Sampler().sample(self._runner.model.logits(last_rows), requests)
 
@@ -197,5 +207,6 @@ class Warmup:
             self.working_bytes = max(self.working_bytes, peak - before)
         else:
             peak = psutil.Process().memory_info().rss
+        self._phases.end(f"warm-up: {kind}")
         self.report.append(DummyRun(kind, size, time.perf_counter() - start, peak))
         return self.report[-1]

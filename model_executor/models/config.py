@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
+from model_executor.models.config_defaults import with_defaults
 from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import ModelConfig
 
@@ -14,7 +14,7 @@ _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsil
 
 def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     _require_equal_layers(given.get("text_config") or given)
-    raw = _with_defaults(given)
+    raw = with_defaults(given)
     text = raw.get("text_config") or raw
 
     def size(key: str, default: int | None = None) -> int:
@@ -61,21 +61,3 @@ def _require_equal_layers(text: Any) -> None:
     for key in ("rope_parameters", "rope_scaling"):
         if isinstance(text.get(key), Mapping) and any(isinstance(value, Mapping) for value in text[key].values()):
             raise CheckpointError(f"config.json gives {key} for each type of layer, which is not implemented.")
-
-
-def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Where transformers knows the model type, its config class supplies absent fields and today's spelling."""
-    from transformers import CONFIG_MAPPING  # slow to import
-
-    raw = copy.deepcopy(dict(given))
-    if "torch_dtype" in raw:
-        raw.setdefault("dtype", raw.pop("torch_dtype"))
-    if raw.get("model_type") not in CONFIG_MAPPING:
-        return raw
-    try:
-        config = CONFIG_MAPPING[raw["model_type"]](**raw)
-    except Exception as error:  # Its validators raise several types.
-        raise CheckpointError(f"config.json is not a valid {raw['model_type']} config: {error}") from error
-    known = config.to_dict()
-    aliases = {alias: known[name] for alias, name in config.attribute_map.items() if name in known}
-    return aliases | known

@@ -1,0 +1,54 @@
+"""What transformers makes of a config.json. Importing it takes seconds, so its answer is kept for the next start."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from hashlib import sha256
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from model_executor.types.errors import CheckpointError
+
+
+def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Where transformers knows the model type, its config class supplies absent fields and today's spelling."""
+    if "transformers" in sys.modules:  # Then there is little to save, and a plugin may have registered a config class.
+        return _ask_transformers(given)
+    file = _answer_file(given)
+    with suppress(OSError, SyntaxError, ValueError):  # Only the whole of an answer is a literal.
+        return ast.literal_eval(file.read_text())
+    answer = _ask_transformers(given)
+    with suppress(OSError):  # The next start asks again.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(ascii(answer))
+    return answer
+
+
+def _answer_file(given: Mapping[str, Any]) -> Path:
+    """Named by all that the answer depends on. Whoever moves or empties the kernel cache does so to this one too."""
+    question = ascii((given, metadata.version("transformers"))).encode() + Path(__file__).read_bytes()
+    ours = os.path.join(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "model-executor")
+    return Path(os.environ.get("TRITON_CACHE_DIR") or ours, "configs", sha256(question).hexdigest())
+
+
+def _ask_transformers(given: Mapping[str, Any]) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING
+
+    raw = copy.deepcopy(dict(given))
+    if "torch_dtype" in raw:
+        raw.setdefault("dtype", raw.pop("torch_dtype"))
+    if raw.get("model_type") not in CONFIG_MAPPING:
+        return raw
+    try:
+        config = CONFIG_MAPPING[raw["model_type"]](**raw)
+    except Exception as error:  # Its validators raise several types.
+        raise CheckpointError(f"config.json is not a valid {raw['model_type']} config: {error}") from error
+    known = config.to_dict()
+    aliases = {alias: known[name] for alias, name in config.attribute_map.items() if name in known}
+    return aliases | known
