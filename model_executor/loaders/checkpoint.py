@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from model_executor.loaders.files import path_inside, read_json, read_json_object
 from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.tensors import SafetensorsSource, TensorSource, shard_names
-from model_executor.types.checkpoint_file import path_inside, read_json, read_json_object
 from model_executor.types.errors import CheckpointError
 from model_executor.types.settings import Settings
 
