@@ -43,5 +43,5 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     """Unlike `to_empty`, this keeps the values of buffers."""
     for module in model.modules():
         for name, value in module.named_parameters(recurse=False):
-            setattr(module, name, nn.Parameter(torch.empty_like(value, device=device), requires_grad=False))
+            setattr(module, name, nn.Parameter(value.new_empty(value.shape, device=device), requires_grad=False))
     model.to(device)
