@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 from model_executor.bench import floor
+from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.workloads import WORKLOADS
 from model_executor.cli import main
 from model_executor.engine.loading import build_model
 from model_executor.kernels.rope import rotate
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.scheduler.scheduler import Scheduler
 from model_executor.types.settings import load_settings
 
 SHAPES = Path(__file__).parents[1] / "configs" / "shapes"
@@ -29,6 +31,29 @@ def test_report(saved, capsys, device):
     assert decode["accuracy"].keys() == {"prefill", "decode", "passed"} and decode["accuracy"]["passed"]
     assert decode["seconds"] == sorted(decode["runs"])[1]
     assert min(decode["transformers"], session["seconds"], session["transformers"]) > 0
+
+
+@pytest.mark.slow
+def test_the_phases_of_a_start_add_up(saved, capsys):
+    _, report = bench(saved("qwen2")[0], capsys, "--device", "cpu", "--workload", "startup")
+    assert len(report["results"]) == 2
+    for row in report["results"]:
+        assert {"interpreter and imports", "config", "build", "weights", "warm-up: sampler"} < row["phases"].keys()
+        assert min(row["phases"].values()) >= 0 and sum(row["phases"].values()) == pytest.approx(row["seconds"])
+
+
+def test_the_scheduling_workload_does_the_work_that_it_names(monkeypatch):
+    ended, remove = [], Scheduler.remove
+    monkeypatch.setattr(Scheduler, "remove", lambda *given, **how: ended.append(given[1]) or remove(*given, **how))
+    seen = {}
+    for row in time_scheduling(requests=3, tokens=64):
+        outcomes = {(each.finish_reason, each.generated, each.cached_tokens or 0) for each in ended}
+        seen[row["workload"].removeprefix("scheduling, ")] = len(set(ended)), outcomes
+        ended.clear()
+    assert seen["300 requests"] == (300, {("length", 2, 0)})
+    assert seen["300 aborted"] == (300, {("abort", 0, 0)})
+    assert seen["6,400 tokens"] == (3, {("length", 2, 0)})
+    assert seen["6,400 cached"] == (6, {("length", 2, 0), ("length", 2, 6384)})
 
 
 def test_a_fault_in_decoding_alone_fails_the_accuracy_check(saved, capsys, monkeypatch):

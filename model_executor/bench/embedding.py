@@ -13,6 +13,7 @@ from torch import Tensor
 
 from model_executor.engine.api import Runner
 from model_executor.types.errors import ConfigError
+from model_executor.types.params import PoolingParams
 
 
 def mixed_texts(vocabulary: list[str], count: int) -> list[str]:
@@ -31,7 +32,7 @@ def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3)
     texts = mixed_texts(list(reference.tokenizer.get_vocab()), count)
     with Runner(model=model, device=device) as runner:
         contenders: dict[str, Callable[[list[str]], Tensor]] = {
-            "": runner.embed,
+            "": lambda given: runner.embed(given, PoolingParams(truncate=True)),  # as the reference does
             "reference_": lambda given: torch.from_numpy(reference.encode(given, show_progress_bar=False)),
         }
         for embed in contenders.values():

@@ -21,6 +21,7 @@ from model_executor.bench.embedding import time_embedding
 from model_executor.bench.http import time_http
 from model_executor.bench.moe_layer import time_moe_layer
 from model_executor.bench.reference import auto_class, model_inputs, random_model, transformers_config
+from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.sessions import SESSIONS, time_sessions, time_transformers_sessions
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, wall_seconds
@@ -58,6 +59,8 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
         raise ConfigError("--profile and the moe-layer workload need a GPU.")
     if "startup" in names:
         yield from time_startup(settings)
+    if "scheduling" in names:
+        yield from time_scheduling()
     if "embed" in names:
         yield time_embedding(settings.model, str(device))
     with torch.cuda.device(device if device.type == "cuda" else -1):

@@ -11,7 +11,7 @@ from model_executor.bench.workloads import OVER_HTTP, WORKLOADS
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.types.errors import ConfigError, suggest
 
-NAMES = (*WORKLOADS, *OVER_HTTP, "session1", "session32", "embed", "moe-layer", "startup")
+NAMES = (*WORKLOADS, *OVER_HTTP, "session1", "session32", "embed", "moe-layer", "startup", "scheduling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(row: dict[str, Any]) -> str:
-    line = f"{row['workload']:<28}{_duration(row['seconds']):>10}"
+    line = f"{row['workload']:<30}{_duration(row['seconds']):>10}"
     if row.get("floor"):
         line += f"   floor {_duration(row['floor'])} ({row['floor'] / row['seconds']:.0%})"
+    if row.get("growth"):
+        line += f"   {row['growth']:.1f} times the last"
     if row.get("offline"):
         line += f"   {row['ratio']:.3f} times the offline {_duration(row['offline'])}"
     for peer in ("transformers", "sentence-transformers"):
