@@ -69,6 +69,7 @@ def test_commands_on_an_export(capsys):
     assert main(["inspect", str(V1), "--json", "--gpu-size", "0.01GB"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["quantization"] == {"text_experts": "int4", "linear": "int8"} and not plan["fits"]
+    assert "inspect the original" in plan["problem"]
     assert main(["check", str(V1)]) == 2 and "Check the original" in capsys.readouterr().err
 
 
@@ -131,6 +132,33 @@ def test_settings_override_an_exports_own(saved, start, tmp_path):
     assert "generate" not in start(folder, runner="pooling").tasks
     with pytest.raises(ModelExecutorError, match=r"text_experts is int4.*load as they are stored"):
         start(folder, quantization={"text_experts": "int4"})
+
+
+def test_a_part_may_be_named_with_the_scheme_that_it_has(saved, start, tmp_path):
+    folder = exported(saved("qwen3-moe")[0], tmp_path / "out", quantization={"weights": "int8", "linear": "none"})
+    assert answer(start(folder, quantization={"text_experts": "int8"})) == answer(start(folder))
+    with pytest.raises(ModelExecutorError, match=r"linear is int8.*load as they are stored"):
+        start(folder, quantization={"linear": "int8"})
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"),
+    [
+        ({"logit_bias": {999: 1}}, "logit_bias holds the token id 999"),
+        ({"stop": ["x"]}, "need a tokenizer"),
+        ({"json_schema": {"type": "integer"}}, "json_schema needs"),
+    ],
+)
+def test_defaults_that_no_request_could_use_are_refused(saved, tmp_path, capsys, sampling, message):
+    assert export(saved("qwen3-moe")[0], tmp_path / "new" / "out", sampling=sampling) == 2
+    assert message in capsys.readouterr().err and not contents(tmp_path)
+
+
+def test_the_plan_counts_a_tied_models_own_head(saved, tmp_path, capsys):
+    source = copy_of(saved("llama")[0], tmp_path / "source", tie_word_embeddings=True)
+    folder = exported(source, tmp_path / "new" / "out")
+    assert main(["inspect", str(folder), "--json", "--device", "cpu"]) == 0
+    assert json.loads(capsys.readouterr().out)["parameters"] == saved("llama")[1].num_parameters()
 
 
 def test_a_folder_does_not_choose_code_to_run(start, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The `torch.export` program, run by plain torch."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,6 +16,17 @@ from tests.exporting import answer, exported
 DOC = Path(__file__).parents[1] / "docs" / "export.md"
 
 
+def decoded_by_plain_torch(folders, prompt):
+    """By the manual's loop, in a process that cannot import the package and sees no GPU."""
+    loop = re.search(r"```python\n(import json.*?)```", DOC.read_text(), re.DOTALL)[1]
+    calls = [f"print(greedy({str(folder)!r}, {prompt}, 8))" for folder in folders]
+    script = "\n".join(["import sys; sys.modules['model_executor'] = None", loop, *calls])
+    options = {"cwd": folders[0], "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **options)
+    assert child.returncode == 0, child.stderr
+    return list(map(json.loads, child.stdout.splitlines()))
+
+
 def test_the_documented_loop_decodes_the_runners_tokens(saved, start, tmp_path):
     cases = [
         ("qwen3", {"quantization": {"linear": "fp8", "kv_cache": "fp8"}, "dtype": "bfloat16"}),
@@ -25,12 +37,26 @@ def test_the_documented_loop_decodes_the_runners_tokens(saved, start, tmp_path):
         source, settings = saved(family, num_hidden_layers=2)[0], settings | {"max_num_batched_tokens": 8}
         exported(source, tmp_path / family, "--static", **settings)
         expected.append(answer(start(source, **settings), prompt)[0])
-    loop = re.search(r"```python\n(import json.*?)```", DOC.read_text(), re.DOTALL)[1]
-    calls = [f"print(greedy({str(tmp_path / family)!r}, {prompt}, 8))" for family, _ in cases]
-    script = "\n".join(["import sys; sys.modules['model_executor'] = None", loop, *calls])
-    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
-    assert child.returncode == 0, child.stderr
-    assert list(map(json.loads, child.stdout.splitlines())) == expected
+    assert decoded_by_plain_torch([tmp_path / family for family, _ in cases], prompt) == expected
+
+
+@pytest.mark.gpu
+def test_an_export_from_a_gpu(saved, start, tmp_path):
+    """In float32, and with too few rows for fp8 activations, so that the program on a CPU can give the same tokens."""
+    source, prompt = saved("ernie-moe", num_hidden_layers=2)[0], tiny.token_ids(7)
+    settings = {"device": "cuda", "quantization": {"text_experts": "int4", "linear": "fp8"}}
+    folder = exported(source, tmp_path / "out", "--static", **settings)
+    expected = answer(start(source, **settings), prompt)
+    assert answer(start(folder, device="cuda"), prompt) == expected
+    assert decoded_by_plain_torch([folder], prompt) == [expected[0]]
+
+
+def test_a_limit_of_one_token_holds(saved, tmp_path):
+    folder = exported(saved("llama", num_hidden_layers=1)[0], tmp_path / "out", "--static", max_num_batched_tokens=1)
+    step, empty = torch.export.load(folder / "static.pt2").module(), torch.zeros(1, 0, 2, 16)
+    assert step(torch.tensor([5]), empty, empty)[0].shape == (1, tiny.VOCAB)
+    with pytest.raises(RuntimeError, match="max_num_batched_tokens, which is 1"):
+        step(torch.tensor([5, 6]), empty, empty)
 
 
 def test_any_split_gives_transformers_logits_within_the_limits(tmp_path):

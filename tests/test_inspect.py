@@ -93,6 +93,8 @@ def test_the_table(capsys):
     assert main(["inspect", str(PUBLISHED / "ERNIE-4.5-300B-A47B-PT"), "--device", "cpu"]) == 0
     out = capsys.readouterr().out
     assert "299,484,163,264" in out and "557.9 GiB in bfloat16" in out and "216.0 KiB" in out
+    assert main(["inspect", str(PUBLISHED / "ERNIE-4.5-300B-A47B-PT"), "--gpu-size", "24GB"]) == 0
+    assert "No quantization would make it fit" in capsys.readouterr().out
 
 
 def test_an_encoder_has_no_kv_cache(inspect, tmp_path, capsys):

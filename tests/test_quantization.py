@@ -1,6 +1,7 @@
 """The `quantization` setting: rounding, what is packed, and parity with transformers on the rounded weights."""
 
 import copy
+import gc
 import json
 import re
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from model_executor import CheckpointError, ConfigError, RequestError, SamplingParams, register_scheme
+from model_executor.bench import workloads
 from model_executor.bench.perplexity import GRANITE, measure
 from model_executor.cli import main
 from model_executor.engine.memory import Memory, memory_of
@@ -287,11 +289,16 @@ def test_a_capped_process_sees_a_smaller_card(fraction, free, expected, monkeypa
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_ernie_vl_runs_within_24_gb(start, request):
+    gc.collect()  # What earlier tests left on the card would count against the cap.
+    torch.cuda.empty_cache()
     request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
     torch.cuda.set_per_process_memory_fraction(min(24e9 / torch.cuda.mem_get_info()[1], 1.0))
     settings = {"warmup": True, "max_num_seqs": 256, "kv_cache_tokens": "auto", "weights": "random"}
-    runner = start(VL, device="cuda", quantization={"text_experts": "int4", "image_experts": "int4"}, **settings)
-    assert len(answer(runner).token_ids) == 4
+    settings |= {"max_model_len": 32768, "quantization": {"text_experts": "int4", "image_experts": "int4"}}
+    runner = start(VL, device="cuda", **settings)
+    print(*runner.warmup_report, sep="\n")
+    [result] = runner.generate(*workloads.requests("image1", 0, model_of(runner).config))
+    assert len(result.prompt_token_ids) > workloads.IMAGE_TOKENS and len(result.token_ids) == 128
 
 
 @pytest.fixture(scope="module")

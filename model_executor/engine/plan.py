@@ -94,6 +94,10 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
     remedy = None if problem is None else _remedy(runner, settings, checkpoint, available)
     if remedy is not None:
         problem = f"{problem} It would fit with quantization: {spelt(remedy)}."
+    elif problem is not None and _stored_as_it_runs(checkpoint):
+        problem = f"{problem} These weights load as they are stored: inspect the original for a smaller scheme."
+    elif problem is not None:
+        problem = f"{problem} No quantization would make it fit; tensor_parallel splits a model over several GPUs."
     return Plan(
         model=settings.model,
         architecture=checkpoint.config["architectures"][0],
@@ -122,7 +126,7 @@ def spelt(quantization: Mapping[str, str]) -> str:
 def _meta_model(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Model:
     shard = Shard(rank, settings.tensor_parallel, settings.expert_parallel)
     model = build_model(settings, checkpoint, shard if shard.size > 1 else None)
-    if model.config.tied_head and isinstance(model, CausalLM):
+    if (checkpoint.manifest or model.config).tied_head and isinstance(model, CausalLM):
         model.lm_head = None
     return model
 
@@ -149,10 +153,10 @@ def _fit(runner: ModelRunner, settings: Settings, device: str, memory: Memory) -
 def _remedy(runner: ModelRunner, settings: Settings, checkpoint: Checkpoint, memory: Memory) -> dict[str, str] | None:
     """The mildest setting that fits with a cache of some use, or else the one that leaves the largest cache."""
     parts = {part for part, _ in packable(runner.model.layers)}
-    cache = {part: name for part, name in settings.quantization.items() if part == "kv_cache"}
     candidates = [
-        {part: name for part, name in zip(WEIGHT_PARTS, step, strict=True) if name and part in parts} | cache
-        for step in (() if checkpoint.manifest or read_format(checkpoint.config) else _MILDEST_FIRST)
+        {part: name for part, name in zip(WEIGHT_PARTS, step, strict=True) if name and part in parts}
+        | _cache_scheme(settings)
+        for step in (() if _stored_as_it_runs(checkpoint) else _MILDEST_FIRST)
     ]
     if settings.kv_cache_tokens is not None and runner.model.config.causal:
         candidates += [each | {"kv_cache": "fp8"} for each in (dict(settings.quantization), *candidates)]
@@ -168,13 +172,21 @@ def _remedy(runner: ModelRunner, settings: Settings, checkpoint: Checkpoint, mem
     return remedy
 
 
+def _stored_as_it_runs(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.manifest or read_format(checkpoint.config))
+
+
 def _schemes(model: Model, settings: Settings) -> dict[str, str]:
     """The number format of each quantised part, whether the setting or the checkpoint chose it."""
     formats = {}
     for part, module in packable(model.layers):
         if isinstance(weight := operand(getattr(module, weights_of(module)[0])), Packed):
             formats[part] = weight.format
-    return formats | ({"kv_cache": "fp8"} if "kv_cache" in settings.quantization else {})
+    return formats | _cache_scheme(settings)
+
+
+def _cache_scheme(settings: Settings) -> dict[str, str]:
+    return {"kv_cache": "fp8"} if settings.quantization.get("kv_cache") == "fp8" else {}
 
 
 def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str:

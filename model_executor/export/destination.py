@@ -21,10 +21,11 @@ from model_executor.types.errors import ConfigError
 def folder_written_whole(name: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """An empty folder that takes this name only if the block ends well. Until then, an older one stays as it was."""
     path = Path(os.path.realpath(os.path.expanduser(name)))
-    draft = path.parent / f".{path.name}.{secrets.token_hex(4)}.part"
+    nearest = next(filter(os.path.exists, path.parents), path)  # Missing parents are made only at the end.
+    draft = nearest / f".{path.name}.{secrets.token_hex(4)}.part"
     try:
         _require_replaceable(path, overwrite)
-        draft.mkdir(parents=True)
+        draft.mkdir()
         yield draft
         for file in files_in(draft):
             with (draft / file).open("r+b") as written:
@@ -62,6 +63,7 @@ def _require_replaceable(path: Path, overwrite: bool) -> None:
 
 def _swap(draft: Path, path: Path) -> None:
     old = draft.with_suffix(".old")
+    path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         path.rename(old)
     try:

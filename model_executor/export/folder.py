@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from model_executor.engine.admission import Admission
 from model_executor.engine.loading import build_model, choose_device, fill_model
 from model_executor.export.destination import files_in, folder_written_whole
 from model_executor.export.small_files import copy_small_files, generation_config, write_json
@@ -22,8 +23,7 @@ from model_executor.loaders.manifest import Manifest, write_manifest
 from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.models import CausalLM, Model
 from model_executor.runner.model_runner import ModelRunner
-from model_executor.types.errors import ConfigError
-from model_executor.types.params import generation_defaults
+from model_executor.types.errors import ConfigError, RequestError
 from model_executor.types.settings import Settings
 
 SHARD_BYTES = 2 * 2**30  # From a GPU, the host holds one shard at a time.
@@ -52,12 +52,17 @@ def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = F
 
 
 def _write_small_files(model: Model, settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
-    """They are read as a runner reads them, so that no export is made that cannot start."""
+    """They are read as a runner reads them, so that no export is made that cannot start, or refuses every request."""
     tokenizer = load_tokenizer(checkpoint.folder)
     if model.processor is not None:
         model.processor(checkpoint.folder, model.config.raw, tokenizer, settings.max_pixels)
     generation = generation_config(checkpoint, settings.sampling)
-    generation_defaults(generation)
+    admission = Admission(model, tokenizer, settings, generation, {"max_model_len": model.config.max_positions})
+    try:
+        if "generate" in model.tasks and (schema := admission.sampling(None).json_schema) is not None:
+            admission.grammars.processor(schema)
+    except RequestError as error:
+        raise ConfigError(f"sampling: {error}") from None
     copy_small_files(checkpoint, folder)
     write_json(folder / "generation_config.json", generation)
 

@@ -21,9 +21,9 @@ _EXAMPLE_TOKENS, _EXAMPLE_PAST = 2, 3  # The tracer takes 0, 1 and equal sizes f
 
 
 class _Step(nn.Module):
-    def __init__(self, model: Model, max_model_len: int) -> None:
+    def __init__(self, model: Model, max_model_len: int, most_tokens: int) -> None:
         super().__init__()
-        self.model, self.max_model_len = model, max_model_len
+        self.model, self.max_model_len, self.most_tokens = model, max_model_len, most_tokens
 
     def forward(self, token_ids: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[tokens], and the past [layers, past, kv_heads, head_dim] -> logits [tokens, vocab], and the longer past."""
@@ -31,6 +31,8 @@ class _Step(nn.Module):
         positions = torch.arange(tokens) + past
         too_long = f"The past and the new tokens are longer than max_model_len, which is {self.max_model_len}."
         torch._assert_async((positions < self.max_model_len).all(), too_long)
+        too_many = f"There are more new tokens than max_num_batched_tokens, which is {self.most_tokens}."
+        torch._assert_async((positions < past + self.most_tokens).all(), too_many)
 
         def with_room(rows: Tensor) -> Tensor:
             return torch.cat([rows, rows.new_zeros(tokens, *rows.shape[1:])])
@@ -60,7 +62,7 @@ def write_program(
     example = (torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int64), *(torch.zeros(shape, dtype=cache_dtype) for _ in "kv"))
     tokens = Dim("tokens", min=1, max=max(most_tokens, _EXAMPLE_TOKENS + 1))
     past = Dim("past", min=0, max=max(max_model_len, _EXAMPLE_PAST))
-    step = _Step(model.cpu(), max_model_len)
+    step = _Step(model.cpu(), max_model_len, most_tokens)
     try:
         program = torch.export.export(step, example, dynamic_shapes=({0: tokens}, {1: past}, {1: past}))
     except Exception as error:  # A plugin's layers can fail in any way, and the tracer's errors share no base.

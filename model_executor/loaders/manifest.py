@@ -13,7 +13,7 @@ from model_executor.loaders.files import read_json_object
 from model_executor.registry import ENTRY_POINTS
 from model_executor.types.errors import CheckpointError, ConfigError, RequestError
 from model_executor.types.params import SamplingParams
-from model_executor.types.settings import Settings, load_settings
+from model_executor.types.settings import ALL_WEIGHTS, Settings, load_settings
 
 MANIFEST = "model_executor.json"
 FORMAT_VERSION = 1
@@ -61,10 +61,10 @@ class Manifest:
                 "If you trust them, name them in `plugins` (--plugins), or install them as entry points."
             )
         for part, scheme in given.quantization.items():
-            if part != "kv_cache" and scheme != own.quantization.get(part, "none"):
+            if part != "kv_cache" and scheme != own.quantization.get(part, own.quantization.get(ALL_WEIGHTS, "none")):
                 raise ConfigError(
                     f"quantization.{part} is {scheme}, but {given.model} is an export, whose weights load as they are "
-                    f"stored ({dict(own.quantization) or 'none'}). Leave it out, or export the original again."
+                    "stored (`inspect` shows how). Leave it out, or export the original again."
                 )
 
 
