@@ -14,17 +14,32 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from model_executor import PoolingParams, Prompt, RankError, Runner, SamplingParams
+from model_executor import (
+    ConfigError,
+    PoolingParams,
+    Prompt,
+    RankError,
+    Runner,
+    SamplingParams,
+    register_layer,
+    register_model,
+)
 from model_executor.engine import api, startup
 from model_executor.engine.loading import choose_device
+from model_executor.layers import RMSNorm
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.models.llama import Llama
 from model_executor.parallel import launch
+from model_executor.parallel.torchrun import common_settings
+from model_executor.types.settings import Settings
 from tests import tiny_vl
 from tests.serving import ROOT, SMALL, Api, eventually, hosted
 from tests.test_quantization import answer
 from tests.test_real_models import GRANITE, QUESTION
+from tests.test_registry import restored_registries  # noqa: F401
 from tests.tiny import assert_matches, token_ids
-from tests.tiny_text import with_tokenizer
+from tests.tiny_pooling import hidden_of, save_bert
+from tests.tiny_text import copy_of, with_tokenizer
 
 PARAMS = SamplingParams(seed=0, max_new_tokens=6, ignore_eos=True, logprobs=5, prompt_logprobs=5)
 LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
@@ -125,8 +140,34 @@ def test_qwen2_on_four_ranks_and_then_one_that_is_killed(saved, start):
 
 def test_qwen2_on_two_ranks_and_then_one_that_hangs(saved, start):
     folder, reference = saved("qwen2")
-    assert_does_everything(runner := start(folder, tensor_parallel=2, rank_timeout=10, **LIMITS), reference)
-    assert_losing_a_rank_fails_the_request_and_ends_the_others(runner, signal.SIGSTOP, "within rank_timeout, 10 s")
+    assert_does_everything(runner := start(folder, tensor_parallel=2, rank_timeout=60, **LIMITS), reference)
+    runner._parts.engine.runner.ranks.group.timeout /= 30  # only now, since a busy machine may start slowly
+    assert_losing_a_rank_fails_the_request_and_ends_the_others(runner, signal.SIGSTOP, "within rank_timeout, 2 s")
+
+
+def test_an_encoder_pools_a_prompt_longer_than_a_step(start, tmp_path):
+    reference, prompts = save_bert(tmp_path), [token_ids(100), token_ids(7), token_ids(1)]
+    runner = start(tmp_path, tensor_parallel=2, **LIMITS)
+    assert runner._parts.engine.runner.model.layers[0].up_proj.weight.shape == (48, 64)
+    for ids, rows in zip(
+        prompts, runner.pool(prompts, PoolingParams(task="token_embed", normalize=False)), strict=True
+    ):
+        torch.testing.assert_close(rows, hidden_of(reference, ids), rtol=0, atol=1e-3)
+
+
+def test_classes_that_no_module_holds_reach_the_other_ranks(saved, start, tmp_path):
+    pytest.importorskip("cloudpickle")
+
+    @register_layer("halved_norm")
+    class Halved(RMSNorm):
+        def forward(self, x, residual=None):
+            return super().forward(x, residual) / 2
+
+    register_model("Renamed")(Llama)
+    folder = copy_of(saved("llama")[0], tmp_path / "m", architectures=["Renamed"])
+    split, whole = (start(folder, tensor_parallel=ranks, layers={"rms_norm": "halved_norm"}) for ranks in (2, 1))
+    for ours, one_rank in zip(answer(split).logprobs, answer(whole).logprobs, strict=True):
+        assert ours == pytest.approx(one_rank, abs=1e-3)
 
 
 def test_a_ranks_own_error_is_told(saved, start, tmp_path, monkeypatch):
@@ -190,6 +231,19 @@ def test_two_torchrun_nodes_serve_one_model(saved, start, tmp_path):
         for node in nodes:
             node.terminate()
             node.wait()
+
+
+def test_machines_that_were_given_different_settings_are_refused(saved, start, monkeypatch):
+    folder, store = saved("ernie-moe")[0], dist.HashStore()
+    place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    for name, value in (place | {"TORCHELASTIC_RUN_ID": "run"}).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("model_executor.parallel.ranks.torchrun_store", lambda _: store)
+    store.set("started/1", common_settings(Settings(str(folder), expert_parallel=True, **LIMITS)))
+    with pytest.raises(ConfigError, match="Rank 1 has expert_parallel True, but rank 0 has False"):
+        start(folder, tensor_parallel=2, **LIMITS)
+    with pytest.raises(ConfigError, match="tensor_parallel is 4, but torchrun started 2"):
+        start(folder, tensor_parallel=4)
 
 
 def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, device, monkeypatch):

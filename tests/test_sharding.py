@@ -1,6 +1,7 @@
 """Each rank's share of a model, without processes: what it holds, what it reads, and what is refused."""
 
 import json
+import threading
 from array import array
 
 import pytest
@@ -158,7 +159,8 @@ def test_a_plugins_own_code_keeps_whole_weights_or_is_refused(saved, tmp_path):
     share = loaded(folder, 1, 2)
     assert share.layers[0].mlp.down_proj.weight.shape == (64, 96) and vocabulary_of(share) is None
     assert share.layers[0].self_attn.heads == 2
-    with pytest.raises(ConfigError, match="Odd is defined in a script, a notebook or a function"):
+    Odd.lock = threading.Lock()
+    with pytest.raises(ConfigError, match="Odd cannot be sent to the other ranks"):
         Runner(folder, device="cpu", tensor_parallel=2)
     Odd.attention = Gated
     with pytest.raises(ConfigError, match="Gated cannot be split"):

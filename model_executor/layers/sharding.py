@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from model_executor.layers.cut import Cut
 from model_executor.layers.decoder import Attention
 from model_executor.layers.dense import MLP, GatedMLP, Linear
+from model_executor.layers.encoder import EncoderLayer
 from model_executor.layers.moe import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.layers.packed_weight import PackedView
 from model_executor.layers.slots import Slot, slots_of
@@ -23,6 +24,8 @@ from model_executor.types.errors import ConfigError
 from model_executor.types.model_config import ModelConfig
 
 MoE = TextMoE | ImageMoE | MultimodalMoE
+Dense = GatedMLP | MLP | EncoderLayer  # Of an encoder's layer, only the MLP is split.
+_SHARDABLE = Attention, GatedMLP, MLP, EncoderLayer, TextMoE, ImageMoE, MultimodalMoE
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def shard_layers(layers: nn.Module, config: ModelConfig, shard: Shard) -> None:
     for module in modules:
         if isinstance(module, Attention):
             _shard_attention(module, config, shard)
-        elif isinstance(module, GatedMLP | MLP):
+        elif isinstance(module, Dense):
             cut = shard.of(module.down_proj.weight.shape[1])
             if isinstance(module, GatedMLP):
                 _cut_fused(module.gate_up_proj, {"gate_proj": cut, "up_proj": cut})
@@ -58,7 +61,8 @@ def shard_layers(layers: nn.Module, config: ModelConfig, shard: Shard) -> None:
             _cut_inputs(module.down_proj, cut)
         else:
             _shard_experts(module, shard)
-        module.register_forward_hook(lambda _, __, partial: _added_up(partial, shard))
+        last = module.down_proj if isinstance(module, EncoderLayer) else module
+        last.register_forward_hook(lambda _, __, partial: _added_up(partial, shard))
 
 
 def cut_rows(module: nn.Module, cut: Cut) -> None:
@@ -91,22 +95,21 @@ def _added_up(partial: Tensor, shard: Shard) -> None:
     shard.add_up(partial)
 
 
-def _shardable(parent: nn.Module) -> Iterator[Attention | GatedMLP | MLP | MoE]:
+def _shardable(parent: nn.Module) -> Iterator[Attention | Dense | MoE]:
     for module in parent.children():
-        if isinstance(module, Attention | GatedMLP | MLP | MoE):
+        if isinstance(module, _SHARDABLE):
             products = [child for name, child in module.named_children() if name.endswith("_proj")]
-            plain = any(runs_as(module, cls) for cls in (Attention, GatedMLP, MLP, TextMoE, ImageMoE, MultimodalMoE))
-            if plain and all(runs_as(child, Linear) for child in products):
+            if any(runs_as(module, cls) for cls in _SHARDABLE) and all(runs_as(child, Linear) for child in products):
                 yield module
         else:
             yield from _shardable(module)
 
 
 def _require_shardable(
-    layers: nn.Module, modules: list[Attention | GatedMLP | MLP | MoE], config: ModelConfig, shard: Shard
+    layers: nn.Module, modules: list[Attention | Dense | MoE], config: ModelConfig, shard: Shard
 ) -> None:
     for layer in layers.children():  # The KV cache has one shape, so no layer can keep all of its heads.
-        if not any(isinstance(module, Attention) for module in _shardable(layer)):
+        if layer not in modules and not any(isinstance(module, Attention) for module in _shardable(layer)):
             raise ConfigError(
                 f"tensor_parallel is {shard.size}, but {type(getattr(layer, 'self_attn', layer)).__name__} cannot be "
                 "split: it takes an Attention of Linear layers, with their own forward passes. Set it to 1."
@@ -114,8 +117,8 @@ def _require_shardable(
     banks = [bank.experts for module in modules if isinstance(module, MoE) for bank in module.banks()]
     if shard.whole_experts and not banks:
         raise ConfigError("expert_parallel is set, but this model has no experts to spread. Leave it out.")
-    sizes = {f"{config.num_heads} attention heads": config.num_heads}
-    widths = [module.down_proj.weight.shape[1] for module in modules if isinstance(module, GatedMLP | MLP)]
+    sizes = {f"{config.num_heads} attention heads": config.num_heads} if config.causal else {}
+    widths = [module.down_proj.weight.shape[1] for module in modules if isinstance(module, Dense)]
     sizes |= {f"MLPs of width {width}": width for width in widths}
     if shard.whole_experts:
         sizes |= {f"{bank.routed} experts": bank.routed for bank in banks}
@@ -123,10 +126,8 @@ def _require_shardable(
         sizes |= {f"experts of width {bank.down.shape[2]}": bank.down.shape[2] for bank in banks}
 
     def uneven(ranks: int) -> list[str]:
-        keys = (
-            [f"{config.num_kv_heads} KV heads"] if config.num_kv_heads % ranks and ranks % config.num_kv_heads else []
-        )
-        return [name for name, size in sizes.items() if size % ranks] + keys
+        names, keys = [name for name, size in sizes.items() if size % ranks], config.num_kv_heads
+        return [*names, f"{keys} KV heads"] if config.causal and keys % ranks and ranks % keys else names
 
     if problems := uneven(shard.size):
         fitting = ", ".join(str(ranks) for ranks in range(1, config.num_heads + 1) if not uneven(ranks))

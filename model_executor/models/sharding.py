@@ -14,6 +14,8 @@ def shard_model(model: Model, shard: Shard) -> None:
     """Afterwards its config counts this rank's heads, and its `logits` are those of this rank's tokens."""
     config = model.config
     shard_layers(model.layers, config, shard)
+    if not config.causal:  # An encoder has no KV cache, and keeps its heads.
+        return
     heads, kv_heads = shard.of(config.num_heads), shard.of_kv_heads(config.num_kv_heads)
     model.config = replace(config, num_heads=heads.size, num_kv_heads=kv_heads.size)
     # A family with a forward pass or logits of its own may need the whole table.

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -18,15 +20,19 @@ from model_executor.engine.memory import memory_of
 from model_executor.layers.sharding import Shard
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.parallel.group import PATIENCE, BrokenLinkError, Group
+from model_executor.parallel.launch import REGISTRIES, WorkerSettings
 from model_executor.parallel.ranks import CLOSED, GO_ON
 from model_executor.parallel.runners import Call, RankRunner
+from model_executor.parallel.torchrun import common_settings
 from model_executor.types.errors import ModelExecutorError
 from model_executor.types.settings import Settings
 
 
-def work(settings: Settings, rank: int, device: torch.device, store_file: str) -> NoReturn:
+def work(given: WorkerSettings, rank: int, device: torch.device, store_file: str) -> NoReturn:
     """A process that rank 0 has started."""
-    follow(settings, rank, device, dist.FileStore(store_file, -1), loopback=True)
+    for registry, entries in zip(REGISTRIES, pickle.loads(given.registered), strict=True):
+        registry.update(entries)
+    follow(given.settings, rank, device, dist.FileStore(store_file, -1), loopback=True)
 
 
 def follow(
@@ -42,7 +48,7 @@ def follow(
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        store.set(f"started/{rank}", "")
+        store.set(f"started/{rank}", common_settings(settings))
         store.wait(["started"], PATIENCE)
         group.connect(store, loopback)
         pulse.start()
@@ -64,6 +70,7 @@ def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapp
     fill_model(model, settings, checkpoint, group.device, state_dict)
     store.set(f"loaded/{group.rank}", "")
     store.wait(["loaded"], PATIENCE)
+    settings = replace(settings, max_num_batched_tokens=int(store.get("loaded")))  # An encoder's has been raised.
     runner = RankRunner(model, settings, settings.max_model_len or model.config.max_positions, group)
     while True:
         call, arguments = runner.receive()

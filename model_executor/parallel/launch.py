@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,6 +30,12 @@ threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start
 from model_executor.parallel.follower import work
 work(*pickle.loads(job))
 """
+REGISTRIES = MODELS, LAYERS, SCHEMES
+
+
+class WorkerSettings(NamedTuple):
+    settings: Settings  # without what only rank 0 uses
+    registered: bytes  # a pickle of each registry's entries that the model needs
 
 
 def device_of(first: torch.device, local_rank: int) -> torch.device:
@@ -50,22 +58,24 @@ def torchrun_store(place: Place) -> dist.Store:
     return dist.PrefixStore(f"model_executor/{place.attempt}", store)
 
 
-def worker_settings(settings: Settings, model: Model) -> Settings:
-    """With the modules that define this model's classes as plugins, and without what only rank 0 uses."""
-    schemes = (SCHEMES[name] for name in settings.quantization.values() if name in SCHEMES)
-    used = {*map(type, model.modules()), *schemes} & {*MODELS.values(), *LAYERS.values(), *SCHEMES.values()}
-    for cls in used:
-        if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__:
-            raise ConfigError(
-                f"{cls.__name__} is defined in a script, a notebook or a function, where the other ranks cannot "
-                "import it. Move it to the top level of a module, or run the script under torchrun."
-            )
-    plugins = (*settings.plugins, *sorted({cls.__module__ for cls in used}))
-    return replace(settings, plugins=plugins, sampling=SamplingParams())
+def worker_settings(settings: Settings, model: Model) -> WorkerSettings:
+    """A fresh interpreter has not run the caller's script, so it is sent what that may have registered."""
+    names = {*settings.quantization.values(), *settings.layers, *settings.layers.values()}
+    used = [{name: cls for name, cls in each.items() if name in names or cls is type(model)} for each in REGISTRIES]
+    classes = (cls for each in used for cls in each.values())
+    local = [cls.__name__ for cls in classes if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__]
+    try:
+        registered = import_module("cloudpickle" if local else "pickle").dumps(used)
+    except Exception as error:
+        raise ConfigError(
+            f"{', '.join(dict.fromkeys(local)) or 'A registered class'} cannot be sent to the other ranks: {error}. "
+            "Move it to the top level of a module, or run the script under torchrun."
+        ) from None
+    return WorkerSettings(replace(settings, sampling=SamplingParams()), registered)
 
 
-def start_worker(settings: Settings, rank: int, device: torch.device, store_file: str) -> subprocess.Popen[bytes]:
-    threads = max(torch.get_num_threads() // settings.tensor_parallel, 1)
+def start_worker(given: WorkerSettings, rank: int, device: torch.device, store_file: str) -> subprocess.Popen[bytes]:
+    threads = max(torch.get_num_threads() // given.settings.tensor_parallel, 1)
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", _WORKER],
         stdin=subprocess.PIPE,
@@ -73,6 +83,6 @@ def start_worker(settings: Settings, rank: int, device: torch.device, store_file
         start_new_session=True,  # Ctrl-C is for rank 0 to handle.
     )
     assert process.stdin is not None
-    pickle.dump((sys.path, pickle.dumps((settings, rank, device, store_file))), process.stdin)
+    pickle.dump((sys.path, pickle.dumps((given, rank, device, store_file))), process.stdin)
     process.stdin.flush()
     return process

@@ -17,10 +17,9 @@ import torch.distributed as dist
 
 from model_executor.engine.interrupts import HeldInterrupt
 from model_executor.parallel.group import PATIENCE, BrokenLinkError, Group
-from model_executor.parallel.launch import device_of, start_worker, torchrun_store
+from model_executor.parallel.launch import WorkerSettings, device_of, start_worker, torchrun_store
 from model_executor.parallel.torchrun import Place
-from model_executor.types.errors import RankError
-from model_executor.types.settings import Settings
+from model_executor.types.errors import ConfigError, RankError
 
 GO_ON, CLOSED, FAILED = range(3)  # rank 0's answers to a pulse
 _PULSE_SECONDS = 0.25
@@ -44,7 +43,7 @@ class Ranks:
         self._ending = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="model-executor-ranks", daemon=True)
 
-    def start(self, settings: Settings) -> None:
+    def start(self, settings: WorkerSettings) -> None:
         """Workers on this machine. They meet in a file, which needs no port."""
         device_of(self.group.device, self.group.size - 1)  # Too few GPUs are refused before anything starts.
         self._folder = tempfile.mkdtemp(prefix="model-executor-")
@@ -56,6 +55,9 @@ class Ranks:
 
     def join(self, place: Place) -> None:
         self._store = torchrun_store(place)
+        for rank, common in enumerate(self.reports("started"), 1):
+            if difference := place.difference(common):
+                raise ConfigError(f"Rank {rank} has {difference}. Run the same command on every machine.")
         self._connect(place.loopback)
 
     def _connect(self, loopback: bool) -> None:
@@ -63,10 +65,10 @@ class Ranks:
         self.group.connect(self._store, loopback)
         self._watcher.start()
 
-    def meet(self, stage: str) -> None:
+    def meet(self, stage: str, answer: str = "") -> None:
         """Wait for all, and then let them go on. So no timed call has to allow for a slow start."""
         self.reports(stage)
-        self._store.set(stage, "")
+        self._store.set(stage, answer)
 
     def reports(self, stage: str) -> list[str]:
         """What each other rank has to say at this stage of its start, once all have reached it."""

@@ -113,7 +113,7 @@ class LeadRunner(RankRunner):
 
     def __init__(self, model: Model, settings: Settings, max_length: int, ranks: Ranks) -> None:
         self.ranks = ranks
-        ranks.meet("loaded")
+        ranks.meet("loaded", str(settings.max_num_batched_tokens))
         with ranks.in_step():
             super().__init__(model, settings, max_length, ranks.group)
         if self._vocabulary is not None:

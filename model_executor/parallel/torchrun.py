@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass
 
 from model_executor.types.errors import ConfigError
 from model_executor.types.settings import Settings
+
+_COMMON = "dtype weights quantization layers runner expert_parallel max_model_len max_num_seqs max_num_batched_tokens"
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,22 @@ class Place:
     port: int
     hosts_store: bool  # Usually torchrun's agent does.
     attempt: str
+    common: str  # its `common_settings`
 
     @property
     def loopback(self) -> bool:
         return self.address in ("127.0.0.1", "localhost")
+
+    def difference(self, common: str) -> str | None:
+        """A setting that another rank was given otherwise."""
+        own, other = json.loads(self.common), json.loads(common)
+        pairs = ((name, own[name], other.get(name)) for name in own)
+        return next((f"{name} {theirs}, but rank 0 has {ours}" for name, ours, theirs in pairs if ours != theirs), None)
+
+
+def common_settings(settings: Settings) -> str:
+    """Those in which ranks must not differ, as JSON. Under torchrun, each machine has its own command line."""
+    return json.dumps({name: getattr(settings, name) for name in _COMMON.split()}, default=dict)
 
 
 def torchrun_place(settings: Settings) -> Place | None:
@@ -35,4 +50,5 @@ def torchrun_place(settings: Settings) -> Place | None:
         )
     rank, attempt = int(given["RANK"]), given.get("TORCHELASTIC_RESTART_COUNT", "0")
     hosts_store = rank == 0 and given.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return Place(rank, int(given["LOCAL_RANK"]), given["MASTER_ADDR"], int(given["MASTER_PORT"]), hosts_store, attempt)
+    address, port = given["MASTER_ADDR"], int(given["MASTER_PORT"])
+    return Place(rank, int(given["LOCAL_RANK"]), address, port, hosts_store, attempt, common_settings(settings))
