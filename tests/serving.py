@@ -99,4 +99,6 @@ def launched(config, *flags, key="none", **environment):
 def hosted(runner, **options):
     with Server(ServerOptions(port=0, served_model_name="m", **options)) as server:
         server.attach(runner)
-        yield Api(server.url)
+        api = Api(server.url)
+        api.service = server._gate.service
+        yield api

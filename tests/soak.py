@@ -41,6 +41,7 @@ BAD = [
     (COMPLETE, '{"prompt": "x", "top_k": 0.5}', 400),
     (COMPLETE, '{"prompt": "x", "json_schema": {"type": "nothing"}}', 400),
     (COMPLETE, json.dumps({"prompt": "x" * 2000}), 400),
+    (COMPLETE, '{"prompt": "x", "json_schema": {"const": 1}, "min_new_tokens": 5}', 400),
     (COMPLETE, '{"prompt": "x", "model": "other"}', 404),
     (COMPLETE, " " * 2**17, 413),
 ]
@@ -139,12 +140,20 @@ def soak(requests, folder):
         memory.append(server.memory_info().rss / 2**20)
         pages.append(api.metric("kv_cache_free_pages"))
         print(f"{requests} requests in {time.monotonic() - began:.0f} s: {dict(counts.most_common())}")
+        answered = counts.total() - counts["bad"] - counts["cut_off"]
+        print(f"answered {answered}, bad and refused {counts['bad']}, cut off {counts['cut_off']}")
         aborts, preemptions = api.metric("requests_total", reason="abort"), api.metric("preemptions_total")
         print(f"{aborts:.0f} aborts and {preemptions:.0f} preemptions since the start")
         print("free pages {:.0f} -> {:.0f}, memory {:.1f} -> {:.1f} MiB".format(*pages, *memory))
         api.process.terminate()
-        if pages[0] != pages[1] or memory[1] > memory[0] + MEMORY_SLACK or api.process.wait() != 0:
-            sys.exit("FAILED: the server lost pages or memory, or did not stop cleanly.")
+        faults = {
+            "pages were lost": pages[0] != pages[1],
+            f"memory grew by more than {MEMORY_SLACK} MiB": memory[1] > memory[0] + MEMORY_SLACK,
+            "the server did not stop cleanly": api.process.wait() != 0,
+        }
+    if any(faults.values()):
+        sys.exit(f"FAILED: {'; '.join(fault for fault, found in faults.items() if found)}.")
+    print("PASSED")
 
 
 if __name__ == "__main__":

@@ -61,22 +61,23 @@ def test_more_rows_than_a_step_takes(saved, start, device):
         assert_follows(result, reference, each)
 
 
-def test_preempted_streams_go_on_where_they_were(saved, start, device):
+@pytest.mark.parametrize(("count", "length"), [(4, 100), pytest.param(8, 200, marks=pytest.mark.slow)])
+def test_preempted_streams_go_on_where_they_were(count, length, saved, start, device):
     folder, reference = saved("qwen2")
-    prompts = [Prompt(embeds=rows(100, seed)) for seed in range(8)]
-    options = params(max_new_tokens=100, return_hidden_states=True)
+    prompts = [Prompt(embeds=rows(100, seed)) for seed in range(count)]
+    options = params(max_new_tokens=length, return_hidden_states=True)
     runner = start(folder, device=device, kv_cache_tokens=512)
     results = runner.generate(prompts, options)
     preemptions = runner._parts.engine.scheduler.preemptions
     for result, prompt in zip(results, prompts, strict=True):
         assert_follows(result, reference, prompt.embeds)
 
-    streams = [runner.stream(prompt, params(max_new_tokens=100)) for prompt in prompts[:4]]
+    streams = [runner.stream(prompt, params(max_new_tokens=length)) for prompt in prompts]
     pieces = [[next(stream)] for stream in streams]
-    for result, first, stream in zip(results, pieces, streams, strict=False):
+    for result, first, stream in zip(results, pieces, streams, strict=True):
         whole = [*first, *stream]
         assert [token for piece in whole for token in piece.token_ids] == result.token_ids
-        assert sum(len(piece.logprobs) for piece in whole) == 100
+        assert sum(len(piece.logprobs) for piece in whole) == length
     assert 0 < preemptions < runner._parts.engine.scheduler.preemptions
 
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -24,8 +25,21 @@ from model_executor.layers.slots import slots_of
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.types.settings import Settings
 from tests import tiny, tiny_vl
+from tests.test_processors import letter_tokenizer, noise
 from tests.tiny import assert_matches, token_ids
-from tests.tiny_pooling import SEP, assert_close, hidden_of, pooled, save_modules, save_tokenizer, text_of, unit
+from tests.tiny_pooling import (
+    SEP,
+    assert_close,
+    hidden_of,
+    pooled,
+    save_bert,
+    save_modules,
+    save_tokenizer,
+    text_of,
+    unit,
+    words,
+    write_json,
+)
 
 PUBLISHED = Path(__file__).parent / "data/checkpoints/Qwen3-Embedding-0.6B"
 GENERATE = SamplingParams(seed=1, max_new_tokens=12, ignore_eos=True, logprobs=3)
@@ -249,3 +263,39 @@ def test_nan_is_an_error_and_stays_out_of_the_cache(params, saved, start, device
     pool = runner._parts.engine.scheduler.pool
     assert pool.free == pool.total and len(pool._page_of) == len(good) // 16
     assert_close(runner.embed(good)[0], unit(hidden_of(reference, good)[-1]))
+
+
+def test_the_default_prompt_goes_before_a_text_with_an_image(tmp_path, start):
+    tiny_vl.build().save_pretrained(tmp_path)
+    letter_tokenizer(knows_markers=True).save_pretrained(tmp_path)
+    save_modules(tmp_path, ("Pooling", {"pooling_mode": "lasttoken"}))
+    text, images = "b<|IMAGE_START|><|image@placeholder|><|IMAGE_END|>", [noise(56, 56)]
+    bare, expected = start(tmp_path).embed([Prompt(text=prefix + text, images=images) for prefix in ("", "a")])
+    write_json(tmp_path / "config_sentence_transformers.json", {"prompts": {"q": "a"}, "default_prompt_name": "q"})
+    assert_close(start(tmp_path).embed(Prompt(text=text, images=images))[0], expected)
+    assert (bare - expected).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(("layout", "side"), [("template", "left"), ("bert", "right"), ("roberta", "right")])
+def test_pairs_are_cut_as_the_tokenizer_cuts_them_but_without_its_leftovers(layout, side, tmp_path, start):
+    save_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
+    save_tokenizer(tmp_path, "bert", truncation_side=side)
+    pooling = start(tmp_path, max_model_len=12)._parts.pooling
+    others = {"bert": tokenizers.processors.BertProcessing, "roberta": tokenizers.processors.RobertaProcessing}
+    if layout in others:
+        pooling._cutter.post_processor = others[layout](("[SEP]", SEP), ("[CLS]", 1))
+    texts = [words(length) for length in (0, 1, 4, 5, 8, 9, 11, 12, 13, 14, 15, 16, 40, 41)]
+    for query in texts:
+        for ours, document in zip(pooling._pairs(query, texts), texts, strict=True):
+            theirs = pooling._cutter.encode(query, document)
+            assert (ours.ids, ours.type_ids) == (theirs.ids, theirs.type_ids)
+            assert bool(ours.overflowing) == bool(theirs.overflowing)
+    assert len(next(pooling._pairs(words(500), [words(500)])).overflowing) < 20
+
+
+def test_texts_keep_their_order_across_calls_to_the_tokenizer(tmp_path, start, monkeypatch):
+    save_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
+    runner, texts = start(tmp_path), [words(length) for length in (3, 30, 1, 2, 9)]
+    expected = runner.embed([*texts, [5]]), runner.score("w5", texts)
+    monkeypatch.setattr("model_executor.engine.pooling._CHARACTERS_AT_ONCE", 50)
+    assert runner.embed([*texts, [5]]).equal(expected[0]) and runner.score("w5", texts).equal(expected[1])

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from model_executor import ModelExecutorError, PoolingParams, Prompt, RequestError, SamplingParams
+from model_executor import ModelExecutorError, PoolingParams, Prompt, RequestError, Runner, SamplingParams
 from tests.tiny import VOCAB, assert_matches, token_ids
 from tests.tiny_text import with_tokenizer
 
@@ -37,6 +37,12 @@ def folder(saved, tmp_path_factory):
 @pytest.fixture
 def runner(folder, start, device):
     return start(folder, device=device, max_model_len=256)
+
+
+@pytest.fixture(scope="module")
+def shared(folder):
+    with Runner(folder, device="cpu", warmup=False, max_model_len=256, kv_cache_tokens=4096) as runner:
+        yield runner
 
 
 def assert_idle(runner):
@@ -68,6 +74,12 @@ def assert_usable(runner, reference):
         (Prompt(token_ids=5, embeds=torch.zeros(1, 64)), {}, "flat list"),
         (Prompt(embeds=torch.zeros(3, 65)), {}, r"\[rows, 64\]"),
         (Prompt(embeds=torch.full((3, 64), math.nan)), {}, "NaN"),
+        (Prompt(embeds=torch.zeros(3, 64, device="meta")), {}, "embeds must be a dense"),
+        (Prompt(embeds=torch.zeros(3, 64).to_sparse()), {}, "embeds must be a dense"),
+        (torch.ones(3, dtype=torch.int64, device="meta"), {}, "token_ids must be a dense"),
+        pytest.param("x" * (2**20 + 1), {}, "1048577 characters", id="characters"),
+        ([5], {"logit_bias": dict.fromkeys(range(VOCAB), -math.inf)}, "Every token is banned"),
+        ([5], {"stop_token_ids": [*range(POISON), *range(POISON + 1, VOCAB)], "min_new_tokens": 1}, "Every token"),
         (Prompt(token_ids=[5], token_type_ids=[1]), {}, "no experts"),
         ([5], {"temperature": -1}, "temperature"),
         ([5], {"top_k": 0.01}, "top_k"),
@@ -78,13 +90,12 @@ def assert_usable(runner, reference):
     ],
     ids=lambda value: value[:20].encode(errors="replace").decode() if isinstance(value, str) else "",
 )
-def test_a_bad_request_names_its_cause(folder, start, reference, prompt, options, cause):
-    runner = start(folder, max_model_len=256)
+def test_a_bad_request_names_its_cause(shared, reference, prompt, options, cause):
     with pytest.raises(RequestError, match=cause):
-        runner.generate([PROMPT, prompt], [params(), params(**options)])
+        shared.generate([PROMPT, prompt], [params(), params(**options)])
     with pytest.raises(RequestError, match=cause):
-        runner.stream(prompt, params(**options))
-    assert_usable(runner, reference)
+        shared.stream(prompt, params(**options))
+    assert_usable(shared, reference)
 
 
 def test_bad_calls(folder, saved, start, reference):
@@ -100,6 +111,11 @@ def test_bad_calls(folder, saved, start, reference):
         (lambda: runner.embed("a", PoolingParams(truncate=True)), "made to pool"),
         (lambda: runner.step([runner.session()], token_ids=torch.tensor(5)), "a list of as many"),
         (lambda: runner.chat([{"role": "user", "content": "Hi"}], chat_template_kwargs="x"), "must be a dict"),
+        (lambda: runner.generate(torch.ones(3, device="meta")), "must be a dense"),
+        (lambda: runner.session().step(torch.zeros(1, 64, device="meta")), "must be a dense"),
+        (lambda: runner.session().step(torch.zeros(1, 64).to_sparse()), "must be a dense"),
+        (lambda: runner.session().step(token_ids=torch.ones(1, dtype=torch.int64, device="meta")), "integers"),
+        (lambda: runner.as_completed(None), "jobs must be"),
         (lambda: runner.chat("hello"), "messages must be"),
         (lambda: runner.chat([{"role": "user"}]), "content"),
         (lambda: bare.generate("text"), "no tokenizer"),
@@ -226,6 +242,16 @@ def test_as_completed_reads_ahead_only_as_far_as_there_is_room(folder, start):
     assert "empty" in results[7].error
     assert results[9].token_ids == runner.generate(token_ids(5, 9), params(max_new_tokens=2))[0].token_ids
     assert_idle(runner)
+
+
+def test_a_malformed_job_raises_once_the_earlier_ones_have_ended(shared):
+    for job in (None, "abc", (1, PROMPT), (1, PROMPT, None, None), {"a": 1, "b": 2, "c": 3}):
+        results = shared.as_completed([("first", PROMPT, params()), job, ("last", PROMPT, params())])
+        key, result = next(results)
+        assert (key, result.finish_reason) == ("first", "length")
+        with pytest.raises(RequestError, match="Job 1 must be"):
+            next(results)
+        assert_idle(shared)
 
 
 def test_keyboard_interrupt_in_the_model_or_the_sampler(runner, reference):

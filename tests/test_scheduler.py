@@ -1,11 +1,13 @@
 """Seeded random traffic: no page is lost or wrongly shared, every request ends, and each gets its own tokens."""
 
+import contextlib
 import random
 from collections import Counter
 
 import pytest
+import torch
 
-from model_executor import SamplingParams
+from model_executor import CacheFullError, SamplingParams
 from model_executor.scheduler.pages import PagePool
 from model_executor.scheduler.scheduler import Scheduler
 from model_executor.types.batch import PAGE_SIZE
@@ -14,8 +16,9 @@ from model_executor.types.settings import Settings
 from tests.tiny import token_ids
 
 
-def audit(scheduler):
-    pool, held = scheduler.pool, Counter(page for request in scheduler.running for page in request.pages)
+def audit(scheduler, sessions=()):
+    holders = [*scheduler.running, *(session._sequence for session in sessions)]
+    pool, held = scheduler.pool, Counter(page for holder in holders for page in holder.pages)
     assert {page: count for page in range(pool.total + 1) if (count := pool.holders(page))} == held
     assert pool.free == pool.total - len(held) and 0 not in held
     assert not any(request.pages for request in scheduler.waiting)
@@ -77,12 +80,32 @@ def test_the_least_recently_used_tail_is_evicted_first():
     assert [pool.find(bytes([page])) for page in old + new] == [None, None, new[0], None]
 
 
+def use_a_session(draw, sessions, cold):
+    """`sessions` holds each one's ids. Together they keep to four pages, so that any request still fits."""
+    session, action = draw.choice(list(sessions)), draw.random()
+    ids = sessions[session]
+    if action < 0.2 and len(sessions) < 2:
+        sessions[session.fork()] = list(ids)
+    elif action < 0.3 and len(sessions) > 1:
+        session.close()
+        del sessions[session]
+    elif action < 0.5 or len(ids) > 24:
+        session.rewind(count := draw.randint(0, len(ids)))
+        del ids[len(ids) - count :]
+    else:
+        new = token_ids(draw.choice([1, 8]), draw.random())
+        with contextlib.suppress(CacheFullError), cold.session() as alone:
+            hidden = session.step(token_ids=new)
+            ids += new
+            torch.testing.assert_close(hidden, alone.step(token_ids=ids)[-len(new) :], rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_gets_the_same_tokens_as_alone(seed, saved, start, device):
     draw, folder = random.Random(seed), saved("llama")[0]
-    runner = start(folder, device=device, kv_cache_tokens=128, max_num_batched_tokens=[5, 16, 37, 999][seed])
+    runner = start(folder, device=device, kv_cache_tokens=160, max_num_batched_tokens=[5, 16, 37, 999][seed])
     cold, scheduler = start(folder, device=device, prefix_caching=False), runner._parts.engine.scheduler
-    jobs, streams, ended = [], {}, {}
+    jobs, streams, ended, sessions = [], {}, {}, {runner.session(): []}
     for index in range(16):
         extra = draw.choice([{}, {"temperature": 0}, {"repetition_penalty": 1.3}, {"stop_token_ids": range(10, 20)}])
         jobs.append((random_prompt(draw, 50), SamplingParams(seed=index, max_new_tokens=draw.randint(1, 45), **extra)))
@@ -98,7 +121,11 @@ def test_random_traffic_gets_the_same_tokens_as_alone(seed, saved, start, device
         if piece.finish_reason or draw.random() < 0.03:
             ended[index] = tokens, piece.finish_reason
             streams.pop(index)[0].close()
-        audit(scheduler)
+        if draw.random() < 0.4:
+            use_a_session(draw, sessions, cold)
+        audit(scheduler, sessions)
+    for session in sessions:
+        session.close()
     assert scheduler.preemptions > 0 and scheduler.pool.free == scheduler.pool.total
     for index, (tokens, reason) in ended.items():
         (alone,) = cold.generate(*jobs[index])

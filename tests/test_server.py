@@ -1,6 +1,7 @@
 """The server's routes, errors and life, on tiny models."""
 
 import json
+import logging
 import signal
 import socket
 import subprocess
@@ -10,8 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 import torch
+from openai.types import Completion, CreateEmbeddingResponse, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
+from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
 from model_executor import ConfigError, Runner, SamplingParams, serve
 from model_executor.bench.workloads import OVER_HTTP
@@ -47,6 +53,16 @@ def connect(api, path, body):
     connection, content = socket.create_connection(("127.0.0.1", httpx.URL(api.url).port)), json.dumps(body)
     connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
     return connection
+
+
+def linked(count):
+    """A schema whose definitions each refer to the next."""
+    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {"type": "integer"}}}
+
+
+def nested(levels):
+    return {"type": "array", "items": nested(levels - 1)} if levels > 1 else {"type": "integer"}
 
 
 def test_choices_equal_the_python_interface(api, runner):
@@ -143,6 +159,17 @@ def test_rerank_with_a_cross_encoder(start, tmp_path):
         (CHAT, HELLO | {"response_format": {"type": "xml"}}, 400, "response_format.type"),
         (CHAT, HELLO | {"json_schema": {"type": "nothing"}}, 400, "cannot be enforced"),
         (CHAT, HELLO | {"json_schema": {"$ref": "#"}}, 400, "no value satisfies it"),
+        (CHAT, HELLO | {"json_schema": nested(128)}, 400, "more than 127 levels"),
+        (CHAT, HELLO | {"json_schema": linked(2500)}, 400, "more than 10000 levels"),
+        (CHAT, HELLO | {"json_schema": {"required": [*map(str, range(5001))]}}, 400, "5000 properties"),
+        (CHAT, HELLO | {"json_schema": {"const": "x" * 2**20}}, 400, "1048576 characters"),
+        (CHAT, HELLO | {"stop_token_ids": [*range(256)], "min_new_tokens": 1}, 400, "Every token is banned"),
+        (CHAT, HELLO | {"stop_token_ids": [5] * 1025}, 400, "the limit is 1024"),
+        (CHAT, HELLO | {"top_p": False}, 400, "top_p is False"),
+        (CHAT, {"messages": [user("")] * 16_385}, 400, "up to 16384"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": {}}]}, 400, "messages[0].function_call is not"),
+        (CHAT, {"messages": [user([{"type": "x" * 10**6}])]}, 400, "unknown type"),
+        (CHAT, HELLO | {"tools": [TOOL] * 129}, 400, "up to 128"),
         (CHAT, HELLO | {"tools": [TOOL]}, 400, "needs a chat template"),
         (CHAT, HELLO | {"tools": [TOOL, TOOL]}, 400, "earlier tool"),
         (CHAT, HELLO | {"tool_choice": TOOL}, 400, "not among the tools"),
@@ -165,6 +192,88 @@ def test_errors_have_openais_shape_and_name_the_cause(api, path, body, status, c
     error = response.json()["error"]
     assert response.status_code == status and cause in error["message"]
     assert error.keys() == {"message", "type", "param", "code"} and "\n" not in error["message"]
+    assert len(error["message"]) <= 2000
+
+
+def test_schemas_at_the_limits_are_enforced(api):
+    for schema in (nested(127), linked(2499)):
+        assert api.complete("x", max_tokens=1, extra_body={"json_schema": schema}).choices[0].text == "["
+
+
+@pytest.mark.slow
+def test_refusals_under_a_cap_on_memory_and_time(runner):
+    many = "[" + "[]," * 10**6 + "[]]"
+    with launched(runner.settings.model) as api:
+        assert api.complete("x", extra_body={"json_schema": {"const": 1}}).choices
+        server = psutil.Process(api.process.pid)
+        server.rlimit(psutil.RLIMIT_DATA, [server.memory_info().data + 2**30] * 2)
+        server.rlimit(psutil.RLIMIT_CPU, [int(sum(server.cpu_times()[:2])) + 20] * 2)
+        for content in (
+            json.dumps({"prompt": "x " * 15_000_000}),
+            json.dumps({"prompt": [5] * 5_000_000}),
+            json.dumps({"prompt": ["x"] * 2048, "n": 128}),
+            json.dumps({"prompt": "x", "json_schema": linked(15_000)}),
+            json.dumps({"prompt": "x", "json_schema": {"enum": [*range(10**6)]}}),
+            json.dumps({"prompt": "x", "json_schema": {"required": [*map(str, range(50_000))]}}),
+            f'{{"prompt": {many}}}',
+            "[" * 30_000_000,
+        ):
+            assert api.http.post(COMPLETE, content=content).status_code == 400
+        assert api.http.post(COMPLETE, content=iter([b" " * 2**20] * 100)).status_code == 413
+        assert api.complete("x").choices
+
+
+def test_answers_fit_the_official_types(api):
+    options = {"max_tokens": 3, "n": 2, "ignore_eos": True}
+    chat = HELLO | options | {"logprobs": True, "top_logprobs": 2}
+    for kind, answers in (
+        (ChatCompletion, [api.post(CHAT, **chat).json()]),
+        (ChatCompletionChunk, api.events(CHAT, **chat, stream_options={"include_usage": True})),
+        (Completion, [api.post(COMPLETE, prompt="x", logprobs=2, **options).json()]),
+        (CreateEmbeddingResponse, [api.post("/v1/embeddings", input=["x", "y"]).json()]),
+        (Model, api.http.get("/v1/models").json()["data"]),
+    ):
+        assert [kind.model_validate(answer, strict=True) for answer in answers]
+
+
+@pytest.mark.parametrize(("path", "params"), [(CHAT, ChatParams), (COMPLETE, CompletionParams)])
+def test_no_field_of_the_official_client_goes_unread(api, path, params):
+    for name in params.__annotations__:
+        response = api.post(path, **(HELLO if path == CHAT else {"prompt": "x"}) | {name: [0.5]})
+        assert response.status_code == 400 and name in response.json()["error"]["message"], name
+
+
+def test_what_the_official_client_may_send(api):
+    def said(content, **options):
+        answer = api.post(CHAT, messages=[user("Hi"), {"role": "assistant"} | content], max_tokens=5, **options)
+        return answer.json()["choices"][0]["message"]["content"], answer.json()["usage"]["prompt_tokens"]
+
+    greedy = said({"content": "No."}, temperature=0)
+    labels = {"prompt_cache_key": "k", "metadata": {"a": "b"}, "service_tier": "default", "verbosity": "medium"}
+    assert said({"content": None, "refusal": "No."}, top_p=0, **labels) == greedy
+    assert said({"content": [{"type": "refusal", "refusal": "No."}]}, temperature=0) == greedy
+    any_json = {"type": "json_schema", "json_schema": {"name": "x"}}
+    assert said({}, response_format=any_json, seed=1) == said({}, json_schema={}, seed=1) != said({}, seed=1)
+
+
+def test_a_clients_text_stays_text_in_headers_labels_and_logs(api, caplog):
+    text, escaped = '\r\nx-mark: "\x1b[31m{%s}\u2028', "%0D%0Ax-mark:%20%1B"
+    caplog.set_level(logging.INFO)
+    responses = [
+        api.post(CHAT, **HELLO | {"max_tokens": 1, name: text})
+        for name in (*ChatParams.__annotations__, "stream", text)
+    ]
+    responses += [
+        api.post(COMPLETE, prompt=text, echo=True, max_tokens=1, stream=stream, user=text) for stream in (False, True)
+    ]
+    assert responses[-2].json()["choices"][0]["text"].startswith(text) and responses[-1].text.isascii()
+    responses += [api.http.get(f"{start}{escaped}") for start in ("/", "/v1/models/", "/v1/models?", "/health/?")]
+    responses += [api.post("/tokenize%0A", prompt=text)]
+    for response in responses:
+        assert response.status_code < 500 and "x-mark" not in response.headers
+        assert all(value.isprintable() for value in response.headers.values())
+    assert "x-mark" not in api.http.get("/metrics").text
+    assert all(logging.Formatter().format(record).isprintable() for record in caplog.records)
 
 
 def test_bodies_that_are_no_json_object_or_have_no_length(api):
@@ -181,6 +290,24 @@ def test_a_disconnect_frees_the_cache(api, stream, length):
         eventually(lambda: api.metric("requests_running"))
     eventually(lambda: api.metric("requests_total", reason="abort") == before + 2)
     assert api.metric("kv_cache_usage_ratio") == api.metric("requests_waiting") == 0
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 16])
+def test_a_disconnect_after_a_given_chunk(api, runner, chunk):
+    before, passes, sent = api.metric("requests_total", reason="abort"), [], threading.Event()
+
+    def leave(*_):
+        passes.append(0)
+        if len(passes) == chunk:
+            sent.wait()
+            client.close()
+            eventually(lambda: api.service.stepper._jobs[0].abandoned)
+
+    with runner._parts.engine.runner.model.register_forward_hook(leave):
+        client = connect(api, COMPLETE, ENDLESS | {"prompt": token_ids(4096, chunk), "n": 4})
+        sent.set()
+        eventually(lambda: api.metric("requests_total", reason="abort") == before + 4)
+    assert len(passes) == chunk and api.metric("kv_cache_usage_ratio") == api.metric("requests_waiting") == 0
 
 
 def test_python_callers_share_the_runner(api, runner):
@@ -225,11 +352,19 @@ def test_a_burst_of_large_calls_cannot_overfill_the_queue(start, saved):
         assert sorted(call.result().status_code for call in calls) == [200, 429, 429]
 
 
-def test_a_failed_request_fails_alone(api):
-    doomed = {"prompt": "x", "logit_bias": {"2": -100}, "min_new_tokens": 50, "json_schema": {"const": 1}}
+def test_options_that_leave_no_token_are_the_clients_fault(api):
+    doomed = {"prompt": "x", "min_new_tokens": 50, "json_schema": {"const": 1}}
     response, events = api.post(COMPLETE, **doomed), api.events(COMPLETE, **doomed)
-    assert response.status_code == 500 and "No token could be drawn" in response.json()["error"]["message"]
+    assert response.status_code == 400 and "min_new_tokens bans every token" in response.json()["error"]["message"]
     assert events[-1] == response.json() and api.complete("x").choices
+
+
+def test_a_failed_request_fails_alone(start, saved):
+    late_nan = SamplingParams(logits_processor=lambda ids, logits: logits * (torch.nan if len(ids) == 3 else 1))
+    with hosted(start(saved("llama")[0], sampling=late_nan)) as api:
+        response, events = api.post(COMPLETE, **ENDLESS), api.events(COMPLETE, **ENDLESS)
+        assert response.status_code == 500 and "No token could be drawn" in response.json()["error"]["message"]
+        assert events[-1] == response.json() and api.complete([5], max_tokens=3).choices
 
 
 def test_health_follows_the_engine(start, saved, monkeypatch):

@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from PIL import Image
 
 from model_executor import Runner, SamplingParams
 from tests import tiny_vl
@@ -106,3 +107,28 @@ def test_listed_folders(runner, tmp_path):
         for path in (outside, link, inside.parent / ".." / "open-not" / "a b.png", outside.with_name("absent")):
             assert "is not allowed" in ask(api, str(path))
         assert "does not exist" in ask(api, str(inside.with_name("absent")))
+
+
+def test_a_refused_image_can_be_sent_again_and_evicted(runner):
+    with hosted(runner) as api:
+        (image,) = messages(data_url(PICTURE))[0]["content"]
+        refused = api.post("/v1/chat/completions", messages=[user([image, {"type": "text", "text": "a" * 1100}])])
+        assert refused.status_code == 400 and "too long" in refused.text
+
+        def cached():
+            answer = api.chat([image, {"type": "text", "text": "a" * 40}])
+            return answer.choices[0].message.content, answer.usage.prompt_tokens_details.cached_tokens > 0
+
+        text, _ = cached()
+        assert cached() == (text, True)
+        for shade in range(6):  # more than the cache holds
+            other = {"type": "image_url", "image_url": {"url": data_url(png(Image.new("L", (56, 56), shade)))}}
+            assert api.chat([{"type": "text", "text": "b"}, other, {"type": "text", "text": "a" * 900}]).choices
+        assert cached()[0] == text and api.metric("kv_cache_usage_ratio") == 0
+
+
+def test_awkward_sizes_get_an_answer_or_a_400(runner):
+    with hosted(runner) as api:
+        for size in ((22, 3), (1, 1), (26, 28), (332, 27), (10_000, 1), (1, 10_000)):
+            response = api.post("/v1/chat/completions", messages=messages(data_url(png(Image.new("RGB", size)))))
+            assert response.status_code == 200 or (response.status_code == 400 and 10_000 in size), response.text

@@ -128,6 +128,18 @@ def test_strict_tools_hold_the_calls_that_the_model_chooses_to_make(api):
     assert message == (wrong, "Ok", [CALLED, ("g", '{"on": 12}'), CALLED])
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools(api, mode):
+    tools = [{"type": "function", "function": {"name": "g"}}, *TOOLS]
+    choice = {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": mode, "tools": [{**tools[0], "function": {"name": "f"}}]},
+    }
+    call = F.replace('"f"', '"g"')
+    api.will_say(call if mode == "auto" else call.split("\n")[1])
+    assert summary(api.chat("Hi", tools=tools, tool_choice=choice).choices[0].message.model_dump())[2] == [CALLED]
+
+
 def test_one_call_at_most_is_not_cut_short_by_a_mention_of_the_tag(api):
     thought, tight = "Use <tool_call></tool_call> tags.", F.replace("\n", "")
     for calls in (F + F, tight + tight):

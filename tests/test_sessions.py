@@ -172,6 +172,21 @@ def test_a_bad_call_changes_nothing(call, message, saved, start, device):
     assert_continues(torch.cat(outputs), reference, torch.cat([rows(20), rows(1), rows(43)]))
 
 
+def test_a_long_session_computes_only_its_new_rows(saved, start, device):
+    folder = saved("qwen2", num_hidden_layers=1, max_position_embeddings=8200)[0]
+    runner, fed = start(folder, device=device, kv_cache_tokens=8400, max_num_batched_tokens=512), []
+    model_runner, session = runner._parts.engine.runner, runner.session()
+    forward = model_runner.forward
+    model_runner.forward = lambda chunks, *rest: fed.extend(c.end - c.start for c in chunks) or forward(chunks, *rest)
+    session.step(rows(8188))
+    outputs = [session.step(rows(1, step)) for step in range(12)]
+    assert fed == [512] * 15 + [508] + [1] * 12
+    with pytest.raises(RequestError, match="8201 positions, but max_model_len is 8200"):
+        session.step(rows(1))
+    session.rewind(1)
+    assert_close(session.step(rows(1, 11)), outputs[-1].cpu())
+
+
 def test_a_closed_session_or_runner(saved, start):
     runner = start(saved("qwen2")[0])
     closed, outliving = runner.session(), runner.session()

@@ -191,3 +191,13 @@ def test_long_runs_without_text_decode_a_bounded_window(tokenizer):
     ids = [stray_byte] * 500 + [tokenizer.eos_token_id] * 500 + [size + 1] * 500
     assert stream(spy, ids, ids).text == "\ufffd" * 500
     assert spy.longest == 2
+
+
+def test_a_stop_string_that_starts_inside_a_token_at_every_offset(tokenizer):
+    stop, ending = "he quick br", encode(tokenizer, "x the quick brown fox")
+    for offset in range(1, 61):
+        ids = encode(tokenizer, "a b " * 40)[:offset] + ending
+        for count in range(offset, len(ids) + 1):  # The length limit may fall inside a partial match.
+            whole = tokenizer.decode(ids[:count])
+            text = stream(tokenizer, [], ids[:count], (stop,), 0)
+            assert (text.text, text.stopped) == (whole.partition(stop)[0], stop in whole)

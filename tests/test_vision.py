@@ -147,6 +147,16 @@ def test_pictures_that_share_their_bytes_do_not_share_a_key(folder, reference, s
         assert_matches(result, as_tensors(result, picture), reference)
 
 
+def test_one_picture_under_two_pixel_limits(folder, reference, start):
+    runner, picture = start(folder), noise(400, 300)
+    for limit in (12 * 784, 48 * 784):
+        size = {"shortest_edge": 1, "longest_edge": limit}
+        tensors = transformers.Ernie4_5_VLMoeImageProcessorPil(size=size)([picture], return_tensors="pt")
+        (result,) = runner.generate(Prompt(token_ids=ONE_IMAGE, **tensors), params())
+        assert result.cached_tokens == 0
+        assert_matches(result, as_tensors(result, picture, size=size), reference)
+
+
 def test_max_pixels_scales_images_and_sizes_the_dummy_run(folder, reference, start, device):
     runner, picture = start(folder, device=device, max_pixels=12 * 784), noise(400, 300)
     (result,) = runner.generate(Prompt(token_ids=ONE_IMAGE, images=[picture]), params())
@@ -221,6 +231,17 @@ def test_a_session_runs_text(folder, reference, start, device):
     torch.testing.assert_close(
         reference.lm_head(hidden).log_softmax(-1), logprobs_of(reference, ids), rtol=0, atol=1e-3
     )
+
+
+def test_a_session_sends_markers_to_the_image_bank(folder, reference, start, device):
+    ids, runner = [*token_ids(5), IMAGE_START, 9, IMAGE_END, IMAGE_START, 7], start(folder, device=device)
+    session, other = runner.session(), runner.session()
+    session.step(token_ids=[IMAGE_END] * 12)
+    session.rewind(12)
+    hidden = [session.step(token_ids=ids[:3]), session.step(token_ids=ids[3:8])]
+    hidden += [runner.step([other, session], token_ids=[[5], [token]])[1] for token in ids[8:]]
+    expected = tiny_vl.expected_logprobs(reference, Prompt(token_ids=ids), [])
+    torch.testing.assert_close(reference.lm_head(torch.cat(hidden).cpu()).log_softmax(-1), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.gpu

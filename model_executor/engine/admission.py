@@ -18,7 +18,7 @@ from model_executor.runner.readers import HiddenStates, PromptLogprobs
 from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import CheckpointError, PromptError, RequestError
 from model_executor.types.params import Sampling, SamplingParams, generation_defaults, resolve_sampling
-from model_executor.types.prompt import ModelInputs, Span
+from model_executor.types.prompt import ModelInputs, Prompt, Span
 from model_executor.types.request import Request, RowReader
 from model_executor.types.settings import Settings
 
@@ -46,6 +46,12 @@ class Admission:
         self._eos = _end_tokens(generation_config, model, tokenizer)
         self.grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
 
+    def check_size(self, prompt: object) -> None:
+        """Tokenising takes hundreds of bytes a character, so a hopeless text is refused unread."""
+        text, limit = prompt.text if isinstance(prompt, Prompt) else prompt, max(2**20, 16 * self.max_length)
+        if isinstance(text, str) and len(text) > limit:
+            raise RequestError(f"The prompt is too long: it has {len(text)} characters, and the limit is {limit}.")
+
     def sampling(self, params: object) -> Sampling:
         require_task(self._model, "generate")
         if not isinstance(params, SamplingParams | None):
@@ -67,9 +73,11 @@ class Admission:
         request.sampling = sampling
         request.max_length = min(request.prompt_length + (sampling.max_new_tokens or self.max_length), self.max_length)
         request.end_tokens = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos)
+        if len(request.banned) >= self._model.config.vocab_size:
+            raise RequestError("Every token is banned: by logit_bias, or as an end token before min_new_tokens.")
         seeded = None if sampling.seed is None else sha256(hex(sampling.seed).encode()).digest()[:8]
         request.key = int.from_bytes(seeded or secrets.token_bytes(8))
-        grammar = None if sampling.json_schema is None else self.grammars.processor(sampling.json_schema)
+        grammar = None if sampling.json_schema is None else self.grammars.processor(sampling.json_schema, request)
         request.processors = tuple(each for each in (sampling.logits_processor, grammar) if each is not None)
         readers: list[RowReader] = []
         if sampling.prompt_logprobs is not None:

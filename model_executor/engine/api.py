@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from itertools import islice
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from model_executor.engine import generation, pooling
 from model_executor.engine.admission import admit_each, require_task
 from model_executor.engine.chat import chat_prompt, has_chat_template
+from model_executor.engine.prompts import check_readable
 from model_executor.engine.session import Session, TokenIds, step_sessions
 from model_executor.engine.startup import Parts, start
 from model_executor.types.errors import RequestError
@@ -22,7 +24,7 @@ from model_executor.types.prompt import ModelInputs, Prompt
 from model_executor.types.request import Request
 from model_executor.types.results import DummyRun, Piece, PlannedMemory, Result
 from model_executor.types.settings import load_settings
-from model_executor.types.values import is_whole
+from model_executor.types.values import brief, is_whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -81,7 +83,7 @@ class Runner:
 
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Result]:
         """One result a prompt, in order. If any prompt is bad, this raises before anything has run."""
-        return self._generate(_as_prompts(prompts), params, self._parts.prompts.read)
+        return self._generate(_as_prompts(prompts), params, self._read)
 
     def chat(
         self,
@@ -114,16 +116,22 @@ class Runner:
     ) -> Generator[tuple[generation.Key, Result], None, None]:
         """Take (key, prompt or conversation, params) as there is room, and yield (key, result) as each ends.
 
-        A bad prompt gives a result with the reason "error", and the rest go on.
+        A bad prompt gives a result with the reason "error", and the rest go on. A job that is no such triple raises,
+        once those before it have ended.
         """
+        if not isinstance(jobs, Iterable):
+            raise RequestError(f"jobs must be an iterable of (key, prompt, params), not {brief(jobs)}.")
 
-        def admit(prompt: object, params: object) -> Request | RequestError:
+        def admit(index: int, job: Any) -> tuple[generation.Key, Request | RequestError]:
+            parts = tuple(islice(job, 4)) if isinstance(job, Iterable) and not isinstance(job, str | Mapping) else ()
+            if len(parts) != 3:
+                raise RequestError(f"Job {index} must be (key, prompt, params), not {brief(job)}.")
             try:
-                return self._admit(prompt, params, chat_template_kwargs)
+                return parts[0], self._admit(parts[1], parts[2], chat_template_kwargs)
             except RequestError as error:
-                return error
+                return parts[0], error
 
-        requests = ((key, admit(prompt, params)) for key, prompt, params in jobs)
+        requests = (admit(index, job) for index, job in enumerate(jobs))
         return generation.as_completed(self._parts.engine, self._parts.tokenizer, requests, self.settings.max_num_seqs)
 
     def embed(self, prompts: PromptLike | Sequence[PromptLike], params: PoolingParams | None = None) -> Tensor:
@@ -208,13 +216,17 @@ class Runner:
     def _admit(self, prompt: object, params: object, template_arguments: Mapping[str, Any] | None) -> Request:
         parts = self._parts
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        inputs = self._read_chat(prompt, template_arguments) if is_chat else parts.prompts.read(prompt)
+        inputs = self._read_chat(prompt, template_arguments) if is_chat else self._read(prompt)
         return parts.admission.generation(inputs, parts.admission.sampling(params))
 
     def _read_chat(self, conversation: object, template_arguments: Mapping[str, Any] | None) -> ModelInputs:
         parts = self._parts
         prompt = chat_prompt(conversation, parts.tokenizer, parts.processor, template_arguments or {})
-        return parts.prompts.read(prompt, add_special_tokens=False)
+        return self._read(prompt, add_special_tokens=False)
+
+    def _read(self, prompt: object, *, add_special_tokens: bool = True) -> ModelInputs:
+        self._parts.admission.check_size(prompt)
+        return self._parts.prompts.read(prompt, add_special_tokens=add_special_tokens)
 
     def _generate(self, prompts: list[Any], params: Params, read: Callable[[Any], ModelInputs]) -> list[Result]:
         parts = self._parts
@@ -224,6 +236,7 @@ class Runner:
 
 
 def _as_prompts(given: Any) -> list[Any]:
+    check_readable(given, "The prompt")
     if hasattr(given, "tolist"):
         given = given.tolist()
     if isinstance(given, str | bytes | Prompt | Mapping) or not isinstance(given, Iterable):

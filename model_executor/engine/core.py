@@ -191,7 +191,7 @@ class Engine:
         for request, token in zip(draw.requests, draw.host_tokens.tolist(), strict=True):
             request.pending_row = None
             if token == FAILED or request in draw.errors:
-                self._finish(request, "error", draw.errors.get(request, _NO_TOKEN))
+                self._finish(request, "error", request.refusal or draw.errors.get(request, _NO_TOKEN))
             elif request.finish_reason is None:
                 if request in logprobs:
                     request.logprobs.append(logprobs[request])
@@ -212,7 +212,7 @@ class Engine:
             self.scheduler.remove(request, tainted=reason == "error")
             if (text := self._texts.pop(request, None)) is not None:
                 text.finish()
-            request.spans = []
+            request.spans, request.processors = [], ()
             request.error, request.finish_reason = error, reason  # The reason comes last: other threads poll it.
 
     def _fail_starved(self) -> None:

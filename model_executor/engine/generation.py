@@ -53,9 +53,18 @@ def as_completed(
 ) -> Generator[tuple[Key, Result], None, None]:
     """Keep `window` requests in the engine, and take the next job only when one of them ends."""
     active: dict[Request, tuple[Key, TextStream | None]] = {}
+    malformed: list[RequestError] = []
+
+    def next_job() -> tuple[Key, Request | RequestError] | None:
+        try:
+            return None if malformed else next(jobs, None)
+        except RequestError as error:  # It has no key to be answered under, and must not cost the others their work.
+            malformed.append(error)
+            return None
+
     try:
         while True:
-            while len(active) < window and (job := next(jobs, None)) is not None:
+            while len(active) < window and (job := next_job()) is not None:
                 key, request = job
                 if isinstance(request, RequestError):
                     yield key, Result(None, [], [], "error", error=str(request))
@@ -63,7 +72,7 @@ def as_completed(
                     active[request] = key, _stop_watch(tokenizer, request)
                     engine.add({request: active[request][1]})
             if not active:
-                return
+                break
             while not (ended := [request for request in active if request.finish_reason is not None]):
                 engine.step()
             for request in ended:
@@ -72,6 +81,8 @@ def as_completed(
     finally:
         for request in active:
             engine.abort(request)
+    if malformed:
+        raise malformed[0]
 
 
 class Feed:

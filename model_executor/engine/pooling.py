@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +27,8 @@ from model_executor.types.request import Request
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_CHARACTERS_AT_ONCE = 2**20  # While it is tokenised, a text takes hundreds of bytes a character.
+
 
 class PoolingAdmission:
     def __init__(
@@ -36,7 +40,7 @@ class PoolingAdmission:
         max_model_len: int | None,
     ) -> None:
         self._model, self._config, self._prompts, self._admission = model, model.pooling.config, prompts, admission
-        self._cutter = None
+        self._cutter: Any = None
         # A model that was made to pool cuts a long text, as sentence-transformers does. Any other refuses it.
         made_to_pool = self._config.declared or not model.config.causal or "classify" in model.tasks
         if made_to_pool and tokenizer is not None:
@@ -90,13 +94,14 @@ class PoolingAdmission:
                 self._prompts.check_text(prompts[index], may_be_empty=self._cutter is not None)
             return prompts[index]
 
-        encodings = self._encode(admit_each(len(prompts), checked), query)
+        encoded = dict(self._encode(admit_each(len(prompts), checked), query))
 
         def admit(index: int) -> Request:
-            inputs = self._inputs(encodings[index]) if index in encodings else self._prompts.read(prompts[index])
-            request = self._admission.request(inputs)
-            limit = request.prompt_length
-            request.cut = index in encodings and bool(encodings[index].overflowing)
+            ids, segments, cut = encoded.get(index) or (None, (), False)
+            request = self._admission.request(
+                self._read(prompts[index]) if ids is None else self._inputs(ids, segments)
+            )
+            request.cut, limit = cut, request.prompt_length
             if request.cut and options[index].truncate is False:
                 raise RequestError(f"The text is longer than {limit} tokens, and truncate is off. Shorten or split it.")
             request.readers = (PoolingReader(self._model, options[index], self._length(request, options[index])),)
@@ -113,22 +118,55 @@ class PoolingAdmission:
             return prompt.text if isinstance(prompt.text, str) else prompt
         return prompt
 
-    def _encode(self, prompts: list[Any], query: str | None) -> dict[int, Any]:
-        """The texts' encodings by their index, from one call that uses all cores."""
-        if self._cutter is None:
-            return {}
-        prefix, case = self._config.prompt, str.lower if self._config.lower_case else str
-        texts = {
-            index: case(prefix + text) if query is None else (case(prefix + query), case(text))
-            for index, text in enumerate(prompts)
-            if isinstance(text, str)
-        }
-        return dict(zip(texts, self._cutter.encode_batch_fast(list(texts.values())), strict=True))
+    def _read(self, prompt: Any) -> ModelInputs:
+        """What is not cut. A text gets the checkpoint's default prompt here too, as one with media does."""
+        self._admission.check_size(prompt)
+        prompt = Prompt(text=prompt) if isinstance(prompt, str) else prompt
+        if isinstance(prompt, Prompt) and isinstance(prompt.text, str):
+            prompt = replace(prompt, text=self._config.prompt + prompt.text)
+        return self._prompts.read(prompt)
 
-    def _inputs(self, encoding: Any) -> ModelInputs:
-        segments = encoding.type_ids if self._model.config.segments > 1 else ()
-        types = np.array(segments, dtype=np.int32) if any(segments) else None
-        return ModelInputs(checked_token_ids(self._model, encoding.ids), token_types=types)
+    def _encode(self, prompts: list[Any], query: str | None) -> Iterator[tuple[int, tuple[list[int], list[int], bool]]]:
+        """Each text's index, with its ids, its segments and whether it was cut. Texts share calls to all cores."""
+        if self._cutter is None:
+            return
+        prefix, case = self._config.prompt, str.lower if self._config.lower_case else str
+        indices = [index for index, text in enumerate(prompts) if isinstance(text, str)]
+        ends = dict(zip(indices, accumulate(len(prompts[index]) for index in indices), strict=True))
+        groups = [list(group) for _, group in groupby(indices, lambda index: ends[index] // _CHARACTERS_AT_ONCE)]
+        if query is None:
+            batches = (self._cutter.encode_batch_fast([case(prefix + prompts[i]) for i in group]) for group in groups)
+        else:
+            batches = (self._pairs(case(prefix + query), [case(prompts[i]) for i in group]) for group in groups)
+        for group, encodings in zip(groups, batches, strict=True):
+            yield from zip(group, [(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings], strict=True)
+
+    @cached_property
+    def _uncut(self) -> Any:
+        copy = type(self._cutter).from_str(self._cutter.to_str())
+        copy.no_truncation()
+        return copy
+
+    def _pairs(self, query: str, documents: list[str]) -> Iterator[Any]:
+        """The tokenizer would pair every piece that it cuts from one text with every piece of the other.
+
+        So both are shortened first, but the longer stays the longer, which leaves the tokenizer's cut as it was.
+        """
+        first, *seconds = self._uncut.encode_batch_fast([query, *documents], add_special_tokens=False)
+        rule, length = self._cutter.truncation, len(first)
+
+        def shorten(encoding: Any, extra: int) -> Any:
+            for size in (extra + 1, extra):  # The second cut drops the pieces that the first has kept.
+                encoding.truncate(rule["max_length"] + size, direction=rule["direction"])
+            return encoding
+
+        shorten(first, 1)
+        for second in seconds:
+            yield self._cutter.post_process(first, shorten(second, 1 + int(np.sign(len(second) - length))))
+
+    def _inputs(self, ids: list[int], segments: Sequence[int]) -> ModelInputs:
+        types = np.array(segments, dtype=np.int32) if self._model.config.segments > 1 and any(segments) else None
+        return ModelInputs(checked_token_ids(self._model, ids), token_types=types)
 
     def _length(self, request: Request, pooling: Pooling) -> int:
         """As in transformers, a decoder's classifier reads the last token that is not padding."""

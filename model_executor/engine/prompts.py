@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class PromptReader:
         prompt = Prompt(text=given) if isinstance(given, str) else given
         if not isinstance(prompt, Prompt):
             prompt = Prompt(token_ids=prompt)
+        for name, value in vars(prompt).items():
+            check_readable(value, name)
         if prompt.text is not None and prompt.token_ids is not None:
             raise RequestError("A prompt has text or token_ids, not both.")
         if prompt.embeds is not None:
@@ -120,10 +123,16 @@ def checked_token_ids(model: Model, given: object) -> list[int]:
     return ids.tolist()
 
 
+def check_readable(given: object, name: str) -> None:
+    if isinstance(given, Tensor) and (given.is_meta or given.is_nested or given.layout is not torch.strided):
+        raise RequestError(f"{name} must be a dense tensor with values, not a meta, sparse or nested one.")
+
+
 def check_embeds(model: Model, given: Iterable[object]) -> None:
     """Shape and dtype. Whether the values are finite is left to the caller, since asking waits for the device."""
     width, dtype = model.config.hidden_size, model.embed_tokens.weight.dtype
     for embeds in given:
+        check_readable(embeds, "embeds")
         if not isinstance(embeds, Tensor) or len(shape := embeds.shape) != 2 or not shape[0] or shape[1] != width:
             found = list(embeds.shape) if isinstance(embeds, Tensor) else type(embeds).__name__
             raise RequestError(f"embeds must be a tensor [rows, {width}] with at least one row, not {found}.")
@@ -135,7 +144,7 @@ def _integers(given: Any, name: str, kinds: str) -> NDArray[Any]:
     """A flat array, from a sequence or a tensor that may have a batch axis of one."""
     try:
         values = np.asarray(given.tolist() if isinstance(given, Tensor) else given)
-    except ValueError:
+    except (ValueError, TypeError, RuntimeError):
         values = np.asarray(None)
     if values.ndim == 2 and len(values) == 1:
         values = values[0]

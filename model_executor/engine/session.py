@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -103,6 +104,8 @@ def step_sessions(
         try:
             for sequence, ids in zip(sequences, new_ids, strict=True):
                 sequence.token_ids += ids
+            if embeds is None:
+                _mark_types(getattr(runner.model, "image_bank_ids", frozenset()), chunks, new_ids)
             given = Fence(runner.device)
             hidden = _forward(runner, chunks, rows) if chunks else []
             if rows:
@@ -111,6 +114,9 @@ def step_sessions(
             for session in sessions:
                 session._cut(len(session))
             raise
+        finally:
+            for sequence in sequences:
+                sequence.token_types = None
         for chunk in chunks:
             chunk.sequence.computed = chunk.end
         return hidden
@@ -130,6 +136,13 @@ def _checked_sequences(
     if not hasattr(given, "__len__") or not getattr(given, "ndim", 1) or len(given) != len(sessions):
         raise RequestError(f"There are {len(sessions)} sessions, so the step needs a list of as many inputs.")
     return sequences
+
+
+def _mark_types(image_ids: frozenset[int], chunks: list[Chunk[CachedSequence]], new_ids: list[list[int]]) -> None:
+    """For this step alone, since a session never computes a position again."""
+    for chunk, ids in zip(chunks, new_ids, strict=True):
+        if not image_ids.isdisjoint(ids):
+            chunk.sequence.token_types = np.pad(np.isin(ids, list(image_ids)).astype(np.int32), (chunk.start, 0))
 
 
 def _find_pages(engine: Engine, chunks: list[Chunk[CachedSequence]]) -> None:

@@ -39,6 +39,10 @@ class ErnieVL(Ernie):
         super().__init__(config)
         self.vision_model = ErnieTower(config.raw["vision_config"])
         self.resampler_model = Resampler(config.raw["vision_config"], config.hidden_size, config.norm_eps)
+        #: Placeholders and markers. Sessions, whose ids pass no processor, send these to the image experts.
+        self.image_bank_ids = frozenset(
+            config.raw[f"{kind}{side}_token_id"] for kind in ("image", "video") for side in ("", "_start", "_end")
+        )
 
     @classmethod
     def read_config(cls, raw: Mapping[str, Any]) -> ModelConfig:

@@ -62,10 +62,10 @@ def _layer_types(flat: Mapping[str, Any]) -> list[str]:
         {index for index in range(layers) if start <= index <= end and (index + 1) % interval == 0}
         for start, end, interval in zip(starts, ends, intervals, strict=True)
     )
-    if text != image:
+    if text != image:  # Baidu's code gives the other modality identity experts; other engines give it a dense MLP.
         raise CheckpointError(
             f"config.json: moe_layer_start_index {starts} and moe_layer_end_index {ends} give layer "
-            f"{min(text ^ image)} experts for one modality only, which is not implemented."
+            f"{min(text ^ image)} experts for one modality only, which neither we nor transformers implement."
         )
     return ["sparse" if index in text else "dense" for index in range(layers)]
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hmac
-from dataclasses import dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from model_executor.server.protocol import ApiError, Json, to_json
@@ -50,44 +52,27 @@ class Gate:
                 raise ApiError(401, message, "invalid_api_key")
         return self.healthy()
 
-
-@dataclass
-class _Post:
-    """A bare ASGI endpoint: it reads its own body and writes its own chunks, with nothing in between."""
-
-    gate: Gate
-    path: str
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The bare endpoint of every POST: it reads its own body and writes its own chunks."""
         request = Request(scope, receive)
-        await self.gate.enter(request).handle(self.path, request, send)
+        await self.enter(request).handle(request, send)
 
 
-def make_app(gate: Gate) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    for path in _POSTS:
-        app.add_route(path, _Post(gate, path), methods=["POST"])  # type: ignore[arg-type]
-    for error in (RequestError, HTTPException, Exception):
-        app.add_exception_handler(error, _refuse)
-
-    @app.get("/health")
-    async def health() -> Response:
+def make_app(gate: Gate) -> Starlette:
+    async def health(_: Request) -> Response:
         gate.healthy()
         return _json({"status": "ok"})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         return Response(await gate.loaded().scrape(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        return _json({"object": "list", "data": [gate.enter(request).model.card()]})
+        card = gate.enter(request).model.card(name := request.path_params.get("name"))
+        return _json({"object": "list", "data": [card]} if name is None else card)
 
-    @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Response:
-        return _json(gate.enter(request).model.card(name))
-
-    return app
+    gets = {"/health": health, "/metrics": metrics, "/v1/models": models, "/v1/models/{name:path}": models}
+    routes = [*(Route(path, gate, methods=["POST"]) for path in _POSTS), *map(Route, gets, gets.values())]
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys((RequestError, HTTPException, Exception), _refuse))
 
 
 def _json(content: Json) -> Response:

@@ -15,7 +15,6 @@ from model_executor.engine.text import token_bytes
 from model_executor.server.markup import TAGS
 from model_executor.server.options import ServerOptions
 from model_executor.server.protocol import ApiError, Fields, Json, string
-from model_executor.types.errors import RequestError
 from model_executor.types.results import Piece
 from model_executor.types.values import BadValue, brief
 
@@ -44,19 +43,13 @@ class ServedModel:
         card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "model-executor"}
         return card | {"max_model_len": self.parts.admission.max_length}
 
-    def check_size(self, prompt: object) -> None:
-        """Tokenising takes hundreds of bytes a character, so a hopeless text is refused unread."""
-        limit = max(2**20, 16 * self.parts.admission.max_length)
-        if isinstance(prompt, str) and len(prompt) > limit:
-            raise RequestError(f"The prompt is too long: it has {len(prompt)} characters, and the limit is {limit}.")
-
     def prompts(self, given: Any) -> list[str | list[int]]:
         """The check of a field that holds a text, token ids, or a list of either."""
         prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
         if len(prompts) > MAX_SEQUENCES or not all(map(_is_prompt, prompts)):
             raise BadValue(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES} of either; none empty.")
         for prompt in prompts:
-            self.check_size(prompt)
+            self.parts.admission.check_size(prompt)
         return prompts
 
     def _spelling(self, token_id: int) -> tuple[str, bytes]:

@@ -14,14 +14,23 @@ from model_executor.server.calls import ServedModel
 from model_executor.server.generating import MAX_LOGPROBS, GeneratingCall, ranked
 from model_executor.server.markup import CALL, END_CALL, END_THINK, RESPONSE, THINK, MarkupParser, State
 from model_executor.server.media import MediaReader
-from model_executor.server.protocol import Fields, Json, array, between, from_json, mapping, string
+from model_executor.server.protocol import Fields, Json, array, at_most, between, from_json, mapping, string
 from model_executor.server.tools import Tools
 from model_executor.types.params import LogitsProcessor
 from model_executor.types.prompt import Prompt
 from model_executor.types.results import Logprobs, Piece
 from model_executor.types.values import boolean, one_of
 
-_IDLE = {"store": False, "modalities": ["text"], "service_tier": "auto", "metadata": {}}
+MAX_MESSAGES = 16_384
+
+_LABELS = {"safety_identifier": string, "prompt_cache_key": string, "metadata": mapping}  # for the caller's own books
+_IDLE: Json = {
+    "store": [False],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "verbosity": ["medium"],
+    "prompt_cache_retention": ["in_memory"],
+}
 # With `chat_template` among these, a client could have the server run a program of its own.
 _NOT_VARIABLES = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {
     "add_generation_prompt",
@@ -42,7 +51,8 @@ class ChatCall(GeneratingCall):
         self.constrain(tools.forced_schema)
         sampling = self.sampling(logprobs=self._top)
         prompt = read_messages(model, body, tools)
-        body.take("safety_identifier", string)
+        for name, check in _LABELS.items():
+            body.take(name, check)
         body.finish(_IDLE)
         if tools.offered and not forced:
             if not (model.takes_tools and CALL in model.tags):
@@ -67,11 +77,14 @@ class ChatCall(GeneratingCall):
         self._calls: dict[int, int] = {}  # how many each choice has made, from its first piece on
         if tools.strict_schema is not None:
             for feed in self.feeds:
-                feed.request.processors += (_holding_calls(model, tools.strict_schema, MarkupParser(state, tags)),)
+                constrain = model.parts.admission.grammars.processor(
+                    tools.strict_schema, feed.request, inside_text=True
+                )
+                feed.request.processors += (_holding_calls(model, constrain, MarkupParser(state, tags)),)
 
     def choice(self, index: int, piece: Piece) -> Json:
         parsed = self._parsers[index].feed(piece.text or "", piece.finish_reason)
-        message: Json = {} if index in self._calls else {"role": "assistant", "content": ""}
+        message: Json = {} if index in self._calls else {"role": "assistant", "content": "", "refusal": None}
         earlier = self._calls.get(index, 0)
         if not self._parallel:
             del parsed.calls[1 - earlier :]
@@ -98,9 +111,9 @@ class ChatCall(GeneratingCall):
         return entry(token) | {"top_logprobs": [entry(each) for each in islice(row, self._top)]}
 
 
-def _holding_calls(model: ServedModel, schema: Json, parser: MarkupParser) -> LogitsProcessor:
-    """Leaves the model free, but holds each call that it opens to the schema. Runs on the engine's thread."""
-    constrain, seen, start = model.parts.admission.grammars.processor(schema, inside_text=True), 0, 0
+def _holding_calls(model: ServedModel, constrain: LogitsProcessor, parser: MarkupParser) -> LogitsProcessor:
+    """Leaves the model free, but constrains each call that it opens. Runs on the engine's thread."""
+    seen = start = 0
 
     def process(new_ids: list[int], logits: Tensor) -> Tensor:
         nonlocal seen, start
@@ -119,10 +132,11 @@ def read_messages(model: ServedModel, body: Fields, tools: Tools) -> Prompt:
     variables = body.take("chat_template_kwargs", mapping, {})
     for name in variables.keys() & _NOT_VARIABLES:
         raise body.error("chat_template_kwargs", f"may hold only the template's variables, and {name} is not one.")
-    messages = [_message(given, f"messages[{index}]") for index, given in enumerate(body.need("messages", array))]
+    given = body.need("messages", at_most(MAX_MESSAGES))
+    messages = [_message(each, f"messages[{index}]") for index, each in enumerate(given)]
     variables |= {"tools": tools.offered} if tools.offered else {}
     prompt = chat_prompt(messages, model.parts.tokenizer, model.parts.processor, variables)
-    model.check_size(prompt.text)
+    model.parts.admission.check_size(prompt)
     return prompt
 
 
@@ -133,7 +147,9 @@ def _message(given: Json, where: str) -> Json:
     message = {name: value for name, value in given.items() if value is not None}
     message["role"] = "system" if role == "developer" else role
     if role == "assistant":
-        message.setdefault("content", "")
+        message.setdefault("content", fields.take("refusal", string, ""))
+    for name in message.keys() & {"audio", "function_call"}:  # A template would drop them without a word.
+        raise fields.error(name, "is not supported. Leave it out.")
     for index, call in enumerate(fields.take("tool_calls", array, [])):
         function = Fields(call, f"{where}.tool_calls[{index}]").section("function")
         function.need("name", string)
@@ -143,5 +159,7 @@ def _message(given: Json, where: str) -> Json:
             raise function.error("arguments", f"is not valid JSON: {error}.") from None
     for part in content if isinstance(content := message.get("content"), list) else ():
         if isinstance(part, dict) and isinstance(image := part.get("image_url"), dict):
-            Fields(image, f"{where}.image_url").take("detail", one_of("auto", "high"))
+            Fields(image, f"{where}.image_url").take("detail", one_of("auto", "high", "original"))
+        elif isinstance(part, dict) and part.get("type") == "refusal":
+            part.update(type="text", text=part.pop("refusal", None))
     return message

@@ -25,7 +25,7 @@ class CompletionCall(GeneratingCall):
         super().__init__(model, body, fewest_tokens=0 if echo else 1)
         self._prompts = body.need("prompt", model.prompts)
         self._logprobs = body.take("logprobs", between(0, MAX_LOGPROBS))
-        body.finish({"best_of": self.n, "suffix": ""})
+        body.finish({"best_of": [self.n], "suffix": [""]})
         # Scoring a text asks for no new token. The engine draws one all the same, which is dropped.
         self._only_echo = self.options["max_new_tokens"] == 0
         if self._only_echo:

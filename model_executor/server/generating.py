@@ -22,6 +22,7 @@ from model_executor.types.values import boolean, whole
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024  # Each is searched for on the engine's thread, after every token.
+MAX_STOP_IDS = 1024
 
 # These have another form in OpenAI's API, or none that JSON could carry.
 _NOT_PLAIN = ("max_new_tokens", "logprobs", "prompt_logprobs", "return_hidden_states", "logits_processor")
@@ -40,10 +41,14 @@ class GeneratingCall(Call):
             raise body.error("stream_options", "needs stream: true.")
         stream_options = body.section("stream_options")
         self._streams_usage = stream_options.take("include_usage", boolean, False)
-        stream_options.finish({"include_obfuscation": False})
+        stream_options.finish({"include_obfuscation": [False]})
         self._with_ids = body.take("return_token_ids", boolean, model.parts.tokenizer is None)
 
         self.options: dict[str, Any] = {name: body.take(name) for name in _PLAIN}
+        if isinstance(ids := self.options["stop_token_ids"], list) and len(ids) > MAX_STOP_IDS:
+            raise body.error("stop_token_ids", f"has {len(ids)} entries, but the limit is {MAX_STOP_IDS}.")
+        if self.options["top_p"] == 0 and self.options["top_p"] is not False:  # OpenAI's way to keep the best token
+            self.options["top_p"] = 1e-30
         names = [name for name in ("max_completion_tokens", "max_tokens", "max_new_tokens") if name in body]
         if len(limits := {body.take(name, whole(fewest_tokens)) for name in names}) > 1:
             raise body.error(names[0], f"and {names[1]} differ. Give one of them.")

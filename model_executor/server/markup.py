@@ -35,6 +35,7 @@ class MarkupParser:
     def __init__(self, state: State, tags: Collection[str]) -> None:
         """`state` is where the prompt leaves off, and `tags` are those that count inside the content."""
         self.state, self._tags, self._held = state, tags, ""
+        self._searched = 0  # of a call's text, so that a long one is not read again for each token
         self._after_tag = state == "reasoning"
 
     def feed(self, text: str, finish_reason: str | None = None) -> Parsed:
@@ -53,7 +54,7 @@ class MarkupParser:
         return parsed
 
     def _enter(self, state: State, rest: str) -> None:
-        self.state, self._held, self._after_tag = state, rest, True
+        self.state, self._held, self._after_tag, self._searched = state, rest, True, 0
 
     def _read_text(self, parsed: Parsed, last: bool) -> bool:
         """Release text up to the next tag, and say whether there was one."""
@@ -74,10 +75,11 @@ class MarkupParser:
         return tag is not None
 
     def _read_call(self, parsed: Parsed, finish_reason: str | None) -> bool:
-        held, end = self._held, self._held.find(END_CALL)
+        held, end = self._held, self._held.find(END_CALL, self._searched)
         while end >= 0 and _inside_string(held[:end]):
             end = held.find(END_CALL, end + 1)
         if end < 0 and finish_reason is None:
+            self._searched = max(len(held) - len(END_CALL) + 1, 0)
             return False
         body, rest = (held, "") if end < 0 else (held[:end], held[end + len(END_CALL) :])
         # A grammar or a stop string ends a call before its closing tag.

@@ -59,8 +59,7 @@ class RerankCall(PoolingCall):
         query, self._documents = body.need("query", string), body.need("documents", _documents)
         self._top, self._with_text = body.take("top_n", whole(1)), body.take("return_documents", boolean, True)
         body.finish()
-        for document in self._documents:
-            model.check_size(query + document)
+        model.parts.admission.check_size(query + max(self._documents, key=len))
         if "score" in model.tasks:
             self.admit(self._documents, PoolingParams(task="score"), query)
         else:

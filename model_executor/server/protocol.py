@@ -15,6 +15,7 @@ Json = dict[str, Any]
 # ASCII only: clients that split a stream into lines also split at U+2028 and its kin.
 to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
+_MAX_MESSAGE = 2000  # characters: a message may quote a client's text
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -27,10 +28,10 @@ class ApiError(RequestError):
 
     def body(self) -> Json:
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": str(self)[:_MAX_MESSAGE], "type": kind, "param": self.param, "code": self.code}}
 
 
-def from_json(text: str | bytes) -> Any:
+def from_json(text: str | bytearray) -> Any:
     """Raises ValueError for whatever could not be written back as JSON."""
 
     def finite(spelling: str) -> float:
@@ -56,6 +57,15 @@ def of_type(kind: type, wanted: str) -> Check:
 string, array, mapping = of_type(str, "a string."), of_type(list, "a list."), of_type(dict, "an object.")
 
 
+def at_most(count: int) -> Check:
+    def check(value: Any) -> list[Any]:
+        if not isinstance(value, list) or len(value) > count:
+            raise BadValue(f"a list of up to {count} entries.")
+        return value
+
+    return check
+
+
 def between(low: int, high: int) -> Check:
     def check(value: Any) -> int:
         if not is_whole(value) or not low <= value <= high:
@@ -75,7 +85,7 @@ class Fields:
         self._prefix = f"{where}." if where else ""
 
     @classmethod
-    def parse(cls, body: bytes) -> Fields:
+    def parse(cls, body: bytearray) -> Fields:
         try:
             return cls(from_json(body))
         except ValueError as error:
@@ -101,13 +111,13 @@ class Fields:
     def section(self, name: str) -> Fields:
         return Fields(self.take(name, default={}), self._prefix + name)
 
-    def finish(self, idle: Mapping[str, Any] | None = None) -> None:
-        """`idle` holds unsupported options, each with the one value that asks for nothing."""
+    def finish(self, idle: Mapping[str, list[Any]] | None = None) -> None:
+        """`idle` holds unsupported options, each with the values that ask for nothing."""
         for name, value in self._left.items():
             if idle is None or name not in idle:
                 raise self.error(name[:80], "is not supported. Leave it out.")
-            if value != idle[name]:
-                raise self.error(name, f"is supported only as {to_json(idle[name])}.")
+            if value not in idle[name]:
+                raise self.error(name, f"is supported only as {' or '.join(map(to_json, idle[name]))}.")
 
     def error(self, name: str, problem: str) -> ApiError:
         return ApiError(400, f"{self._prefix}{name} {problem}", param=self._prefix + name)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Send
 
 from model_executor.engine.api import Runner
@@ -60,12 +60,12 @@ class Service:
     async def scrape(self) -> bytes:
         return await self._loop.run_in_executor(self._scraper, self._metrics.scrape)
 
-    async def handle(self, path: str, request: Request, send: Send) -> None:
+    async def handle(self, request: Request, send: Send) -> None:
         self._check_load(self._load)
         self._load += 1
         try:
             body = await self._read_body(request)
-            answer = asyncio.create_task(self._answer(path, body, request, send))
+            answer = asyncio.create_task(self._answer(body, request, send))
             # Once the body is read, all that can still arrive is the news that the client has left.
             left = asyncio.ensure_future(request.receive())
             try:
@@ -84,7 +84,7 @@ class Service:
         if others >= self._capacity:
             raise ApiError(429, "The server's queue is full. Try again shortly.", "queue_full")
 
-    async def _read_body(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request) -> bytearray:
         body, declared = bytearray(), int(request.headers.get("content-length", 0))
         self._check_size(declared)
         try:
@@ -94,14 +94,15 @@ class Service:
                     self._check_size(len(body))
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT} seconds.") from None
-        return bytes(body)
+        return body
 
     def _check_size(self, size: int) -> None:
         if size > self._options.max_body_bytes:
             raise ApiError(413, f"The body is larger than the server's max_body_mb of {self._options.max_body_mb:g}.")
 
-    async def _answer(self, path: str, body: bytes, request: Request, send: Send) -> None:
+    async def _answer(self, body: bytearray, request: Request, send: Send) -> None:
         arrived = time.monotonic()
+        path = request.scope["path"].rstrip("\n")  # A route's pattern lets a last newline through.
         call = await self._in_worker(self._admit, path, body)
         job, extra = Job(call, arrived), max(len(call.feeds) - 1, 0)
         if extra:  # Until now it counted as one sequence, as did all the others of a burst.
@@ -119,11 +120,13 @@ class Service:
             job.abandoned = True
             self._load -= extra
 
-    def _admit(self, path: str, body: bytes) -> Call:
+    def _admit(self, path: str, body: bytearray) -> Call:
         try:
             return _CALLS[path](self.model, Fields.parse(body))
         except RecursionError:
             raise RequestError("The body is nested too deeply.") from None
+        finally:
+            body.clear()  # A call may wait in the queue for minutes.
 
     async def _stream(self, call: GeneratingCall, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -24,7 +24,7 @@ class Job:
     """A call on its way through the engine. Its handler iterates over it, on the event loop."""
 
     def __init__(self, call: Call, arrived: float) -> None:
-        self.stream, self.arrived = call.stream, arrived
+        self.call, self.arrived = call, arrived
         self.abandoned = False  # set by the handler, read by the stepper
         self.feeds = dict(enumerate(call.feeds))  # the stepper's: those that have not ended
         self.counted = dict.fromkeys(self.feeds, 0)  # the stepper's: each one's tokens that the metrics know of
@@ -43,9 +43,10 @@ class Job:
         await self._ready.wait()
         self._ready.clear()
         news, self._news = self._news, []
-        for _, piece in news:
+        for index, piece in news:
             if piece.finish_reason in ("error", "abort"):
-                raise ApiError(500, piece.error or "The request was aborted, because the runner was closed.")
+                status = 400 if self.call.feeds[index].request.refusal else 500
+                raise ApiError(status, piece.error or "The request was aborted, because the runner was closed.")
             self._open -= piece.finish_reason is not None
         return news
 
@@ -125,7 +126,7 @@ class Stepper:
                 self._metrics.first_token.observe(time.monotonic() - job.arrived)
             tokens += generated - job.counted[index]
             job.counted[index] = generated
-            if (job.stream or ended) and (piece := feed.take()) is not None:
+            if (job.call.stream or ended) and (piece := feed.take()) is not None:
                 news.append((index, piece))
         self._metrics.generated += tokens
         for index, piece in news:

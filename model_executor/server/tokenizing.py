@@ -21,7 +21,7 @@ class TokenizeCall(Call):
         prompt = read_messages(model, body, Tools(body)) if is_chat else Prompt(text=body.need("prompt", string))
         special = body.take("add_special_tokens", boolean, not is_chat)
         body.finish()
-        model.check_size(prompt.text)
+        model.parts.admission.check_size(prompt)
         prompt = MediaReader(model.options).resolve(prompt)
         self._tokens = model.parts.prompts.read(prompt, add_special_tokens=special).token_ids
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from model_executor.server.protocol import Fields, Json, array, mapping, string
+from model_executor.server.protocol import Fields, Json, array, at_most, mapping, string
 from model_executor.types.values import boolean, brief, one_of
 
 MAX_TOOLS = 128
@@ -12,9 +12,7 @@ MAX_TOOLS = 128
 
 class Tools:
     def __init__(self, body: Fields) -> None:
-        given = body.take("tools", array, [])
-        if len(given) > MAX_TOOLS:
-            raise body.error("tools", f"has {len(given)} entries, but the limit is {MAX_TOOLS}.")
+        given = body.take("tools", at_most(MAX_TOOLS), [])
         parameters, strict = dict[str, Json](), set[str]()
         for index, tool in enumerate(given):
             function = _function(Fields(tool, f"tools[{index}]"))
@@ -26,19 +24,26 @@ class Tools:
             function.take("description", string)
             function.finish()
 
-        choice = body.take("tool_choice", _choice, "auto")
+        choice, narrowed = body.take("tool_choice", _choice, "auto"), False
         if isinstance(choice, dict):
-            name = _function(Fields(choice, "tool_choice")).need("name", string)
-            if name not in parameters:
+            section = Fields(choice, "tool_choice")
+            if choice.get("type") == "allowed_tools":
+                allowed = section.section("allowed_tools")
+                chosen, choice = allowed.need("tools", array), allowed.need("mode", one_of("auto", "required"))
+            else:
+                chosen, choice = [choice], "required"
+            names = [_function(Fields(each, "tool_choice")).need("name", string) for each in chosen]
+            for name in set(names) - parameters.keys():
                 raise body.error("tool_choice", f"names {brief(name)}, which is not among the tools.")
-            parameters, choice = {name: parameters[name]}, "required"
-        if choice == "required" and not given:
+            narrowed, parameters = len(set(names)) < len(parameters), {name: parameters[name] for name in names}
+            choice = "none" if choice == "auto" and not names else choice
+        if choice == "required" and not parameters:
             raise body.error("tool_choice", "asks for a call, but there are no tools.")
         self.offered: list[Json] = [] if choice == "none" else given
         self.parallel: bool = body.take("parallel_tool_calls", boolean, True)
         self.forced_schema = _call_schema(parameters) if choice == "required" else None
         held = {name: schema if name in strict else {} for name, schema in parameters.items()}
-        self.strict_schema = _call_schema(held) if choice == "auto" and strict else None
+        self.strict_schema = _call_schema(held) if choice == "auto" and (strict or narrowed) else None
 
 
 def response_schema(body: Fields) -> Json | None:
@@ -49,7 +54,7 @@ def response_schema(body: Fields) -> Json | None:
     schema = {"type": "object"} if kind == "json_object" else None
     if kind == "json_schema":
         described = section.section("json_schema")
-        schema = described.need("schema", mapping)
+        schema = described.take("schema", mapping, {})
         described.take("name", string)
         described.take("description", string)
         described.take("strict", boolean)  # A schema is always enforced.

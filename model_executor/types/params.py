@@ -45,7 +45,7 @@ def _items(value: Any, wanted: str) -> tuple[Any, ...]:
         raise BadValue(wanted)
     try:
         return tuple(value.tolist() if hasattr(value, "tolist") else value)
-    except TypeError:  # an array of no dimensions
+    except (TypeError, RuntimeError):  # an array of no dimensions, or a tensor without values
         raise BadValue(wanted) from None
 
 
@@ -164,6 +164,10 @@ class Sampling:
     @cached_property
     def penalises(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @cached_property
+    def banned(self) -> frozenset[int]:
+        return frozenset(token for token, bias in self.logit_bias.items() if bias == -math.inf)
 
     @cached_property
     def truncates(self) -> bool:

@@ -56,6 +56,7 @@ class Request(CachedSequence):
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
+    refusal: str | None = None  # the error, if its own options caused it
 
     @property
     def known(self) -> int:
@@ -65,6 +66,13 @@ class Request(CachedSequence):
     @property
     def generated(self) -> int:
         return len(self.token_ids) - self.prompt_length
+
+    @property
+    def banned(self) -> frozenset[int]:
+        """The tokens that its options rule out as the next one."""
+        assert self.sampling is not None
+        early = self.generated < self.sampling.min_new_tokens
+        return self.sampling.banned | self.end_tokens if early else self.sampling.banned
 
     @property
     def skippable(self) -> int:
