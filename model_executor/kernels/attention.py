@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.kernels.backend import Kernel, card_of, launch, let_next_start, tl, triton, wait
-from model_executor.kernels.tiles import Tile, attention_tile
+from model_executor.kernels.prompt_tiles import count_tiles, find_tile
+from model_executor.kernels.tiles import Tile, attention_tile, hopper_attends
 from model_executor.kernels.traced import attention_traced
 from model_executor.types.batch import PAGE_SIZE, Sequences, pages_for
 
@@ -58,7 +59,13 @@ def paged_attention_triton(
     shape = (card_of(q.device), q.itemsize, q.shape[1] // keys.shape[1], q.shape[2])
     if sequences.decodes:
         attend(q, keys, values, out, sequences, scale, window, attention_tile(*shape, decode=True), decode=True)
-    if sequences.decodes < len(sequences.lengths):
+    if sequences.decodes == len(sequences.lengths):
+        return out
+    if window is None and keys.dtype == q.dtype and hopper_attends(shape[0], q.itemsize, q.shape[2]):
+        from model_executor.kernels.hopper.attention import attend_prompts
+
+        attend_prompts(q, keys, values, out, sequences, scale)
+    else:
         attend(q, keys, values, out, sequences, scale, window, attention_tile(*shape, decode=False), decode=False)
     return out
 
@@ -88,7 +95,7 @@ def attend(
         if splits > 1:
             parts = q.new_empty(decodes, heads, splits, tile.k + 4, dtype=torch.float32)
     else:
-        grid = (kv_heads, (tokens - decodes) * group // tile.m + count - decodes, 1)
+        grid = (kv_heads, count_tiles((tokens - decodes) * group, count - decodes, tile.m), 1)
     launch(
         _attention_kernel, grid, q, keys, values, out, parts,
         sequences.starts, sequences.lengths, sequences.page_starts, sequences.pages,
@@ -150,16 +157,8 @@ def _attention_kernel(
         sequence = tl.program_id(1)
         start, rows, first = sequence, 1, 0
     else:
-        # Sequence s owns the tiles from (its first packed row) // M + s. Late tiles see most keys and go first.
-        tile = tl.num_programs(1) - 1 - tl.program_id(1)
-        sequence, above = decodes, count
-        while above - sequence > 1:
-            middle = (sequence + above) // 2
-            reached = (tl.load(starts_ptr + middle) - decodes) * GROUP // M + middle - decodes <= tile
-            sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
-        start = tl.load(starts_ptr + sequence)
-        rows = tl.load(starts_ptr + sequence + 1) - start
-        first = (tile - (start - decodes) * GROUP // M - (sequence - decodes)) * M
+        tile = tl.num_programs(1) - 1 - tl.program_id(1)  # Late tiles see most keys and go first.
+        sequence, start, rows, first = find_tile(tile, starts_ptr, decodes, count, GROUP, M)
         if first >= rows * GROUP:
             return
 

@@ -33,7 +33,7 @@ __all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_compile_only = ContextVar("compile_only", default=False)
+_submitted = ContextVar[set[Any] | None]("submitted", default=None)  # the launches within `compiling_in_parallel`
 
 
 @dataclass
@@ -65,6 +65,7 @@ class Card:
     shared_memory: int  # bytes that one program may use
     hopper: bool  # or later: tensor descriptors and programmatic dependent launch
     fp8: bool = False  # whether its tensor cores multiply fp8
+    warp_groups: bool = False  # Hopper alone: the instructions that `kernels.hopper` is written for
 
 
 @cache
@@ -73,7 +74,7 @@ def card_of(device: torch.device) -> Card:
         return Card("interpreter", processors=4, shared_memory=96 << 10, hopper=False)
     gpu: Any = torch.cuda.get_device_properties(device)
     hopper, fp8 = gpu.major >= 9, (gpu.major, gpu.minor) >= (8, 9)
-    return Card(gpu.name, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper, fp8)
+    return Card(gpu.name, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper, fp8, gpu.major == 9)
 
 
 def cdiv(numerator: int, denominator: int) -> int:
@@ -90,22 +91,39 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
 
     Such a kernel must call `wait` before it touches any memory but weights, which no kernel writes.
     """
-    if 0 not in grid:
-        overlap = card_of(first.device).hopper
-        kernel.run(
-            first, *args, grid=grid, warmup=_compile_only.get(), OVERLAP=overlap, launch_pdl=overlap, **constants
-        )
+    if 0 in grid:
+        return
+    if (submitted := _submitted.get()) is not None:
+        # Layers repeat each other, and Triton takes long to tell that it has a kernel already.
+        if (key := (kernel.fn, _kind((first, *args)), *constants.items())) in submitted:
+            return
+        submitted.add(key)
+    overlap = card_of(first.device).hopper
+    kernel.run(first, *args, grid=grid, warmup=submitted is not None, OVERLAP=overlap, launch_pdl=overlap, **constants)
+
+
+def _kind(argument: Any) -> Any:
+    """Variants that this fails to tell apart are compiled by their first real launch."""
+    if isinstance(argument, tuple):
+        return tuple(map(_kind, argument))
+    if isinstance(argument, int):
+        return argument
+    return getattr(argument, "dtype", type(argument))
 
 
 @contextmanager
 def compiling_in_parallel() -> Iterator[None]:
     """Within this block kernels are compiled, on all cores, but not run: their outputs hold garbage."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
-        token = _compile_only.set(True)
+        token = _submitted.set(set())
         try:
             yield
         finally:
-            _compile_only.reset(token)
+            _submitted.reset(token)
+
+
+def is_compiling() -> bool:
+    return _submitted.get() is not None
 
 
 @triton.jit

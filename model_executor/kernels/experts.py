@@ -1,4 +1,4 @@
-"""The fused MoE product in three launches: gather, gate/up and SwiGLU; down and weighting; the sum for each token.
+"""The fused MoE product in three launches: gather, gate/up and SwiGLU; down; each token's weighted sum.
 
 Both banks and the shared experts run in the same launches. Each program works out its expert from the counts on the
 device, so the host never learns the routing, and an expert without tokens costs nothing.
@@ -7,7 +7,7 @@ device, so the host never learns the routing, and an expert without tokens costs
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from model_executor.kernels.linear import linear_reference, swiglu_reference
 from model_executor.kernels.packed import Weight
 from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
-from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, product_tile
+from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, product_tile
 from model_executor.kernels.traced import experts_traced
 from model_executor.kernels.vector import swiglu_halves, vector_experts
 
@@ -66,17 +66,23 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_o
     (tokens, slots), hidden = routes.weights.shape, x.shape[1]
     if tokens == 1 and len(banks) == 1 and not out_of:
         return vector_experts(x, routes.chosen, routes.weights, *banks[0])
-    load = expert_load(tokens, slots, out_of or len(routes.counts))
+    card, load = card_of(x.device), expert_load(tokens, slots, out_of or len(routes.counts))
     kind = launch_format([bank.down for bank in banks], load)
     # Rows are scaled to fp8 as a whole, so there the narrower bank's must not end in garbage.
     new = x.new_zeros if kind == NATIVE_FP8 and len(banks) > 1 else x.new_empty
     inner = new(tokens * slots, max(bank.down.shape[2] for bank in banks))  # in expert order
     outputs = (x.new_zeros if out_of else x.new_empty)(tokens * slots, hidden)  # in visit order
     for rows, out, weights in ((x, inner, [b.gate_up for b in banks]), (inner, outputs, [b.down for b in banks])):
-        tile = product_tile(card_of(x.device), x.itemsize, kind, load, *weights[0].shape[1:])
-        grouped_product(rows, out, routes, weights, out is inner, kind == NATIVE_FP8, tile)
+        if kind is None and all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights):
+            from model_executor.kernels.hopper.product import multiply
+
+            multiply(rows, out, routes, cast(list[Tensor], weights), out is inner)
+        else:
+            tile = product_tile(card, x.itemsize, kind, load, *weights[0].shape[1:])
+            grouped_product(rows, out, routes, weights, out is inner, kind == NATIVE_FP8, tile)
     out = x.new_empty(tokens, hidden)
-    launch(_sum_kernel, (tokens, cdiv(hidden, 512)), outputs, out, SLOTS=slots, HIDDEN=hidden, BLOCK=512, num_warps=2)
+    grid = (tokens, cdiv(hidden, 512))
+    launch(_sum_kernel, grid, outputs, routes.weights, out, SLOTS=slots, HIDDEN=hidden, BLOCK=512, num_warps=2)
     return out
 
 
@@ -96,7 +102,7 @@ def grouped_product(
     if tile.persistent:
         programs = min(programs, card_of(x.device).processors)
     launch(
-        _experts_kernel, (programs,), x, x_scales, out, routes.weights, routes.counts, routes.visits, tokens,
+        _experts_kernel, (programs,), x, x_scales, out, routes.counts, routes.visits, tokens,
         *text, *image, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, HALVES=halves,
         EXPERTS_BLOCK=power_of_two(experts), M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -104,7 +110,7 @@ def grouped_product(
 
 @triton.jit
 def _tile(
-    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor, visits_ptr: tl.tensor,
     bank: tl.tensor, scales_ptr: tl.tensor, expert: tl.tensor, first_row: tl.tensor, rows: tl.tensor, first: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, HALVES: tl.constexpr,
@@ -113,8 +119,6 @@ def _tile(
     """The first M of `rows` visits, which start at `first_row` in expert order, and the outputs from `first`."""
     live, row = tl.arange(0, M) < rows, first_row + tl.arange(0, M)
     visit = tl.load(visits_ptr + tl.arange(0, M), live, 0).to(tl.int64)
-    if HALVES == 1:
-        routing_weight = tl.load(weights_ptr + visit, live, 0.0)
     product = tile_product(
         x_ptr, x_scales_ptr, visit // SLOTS if HALVES == 2 else row, live, bank, scales_ptr, expert, first,
         OUTPUTS, INPUTS, FORMAT, GROUP, TMA, X_STRIDE, HALVES, N, K,
@@ -122,14 +126,14 @@ def _tile(
     if HALVES == 2:
         result = swiglu_halves(product, M, N)
     else:
-        result, row = product * routing_weight[:, None], visit
+        result, row = product, visit
     column = first + tl.arange(0, N // HALVES)[None, :]
     tl.store(out_ptr + row[:, None] * OUT_STRIDE + column, result, live[:, None] & (column < OUTPUTS))
 
 
 @triton.jit
 def _bank_tiles(
-    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor, weights_ptr: tl.tensor, visits_ptr: tl.tensor,
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor, visits_ptr: tl.tensor,
     counts: tl.tensor, tokens: tl.tensor, work: tl.tensor, bank: tl.tensor, scales_ptr: tl.tensor,
     FIRST: tl.constexpr, EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
@@ -155,12 +159,12 @@ def _bank_tiles(
         visits = visits_ptr + expert.to(tl.int64) * tokens + done
         if M >= 128 and rows <= M // 2:  # An expert's last tile is often mostly padding.
             _tile(
-                x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits, bank, scales_ptr, expert - FIRST, first_row, rows,
+                x_ptr, x_scales_ptr, out_ptr, visits, bank, scales_ptr, expert - FIRST, first_row, rows,
                 first, OUTPUTS, INPUTS, FORMAT, GROUP, TMA, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M // 2, N, K,
             )  # fmt: skip
         else:
             _tile(
-                x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits, bank, scales_ptr, expert - FIRST, first_row, rows,
+                x_ptr, x_scales_ptr, out_ptr, visits, bank, scales_ptr, expert - FIRST, first_row, rows,
                 first, OUTPUTS, INPUTS, FORMAT, GROUP, TMA, X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
             )  # fmt: skip
     return (work + tl.num_programs(0) - total % tl.num_programs(0)) % tl.num_programs(0)
@@ -169,7 +173,7 @@ def _bank_tiles(
 @triton.jit(do_not_specialize=["tokens"])
 def _experts_kernel(
     x_ptr: tl.tensor, x_scales_ptr: tl.tensor, out_ptr: tl.tensor,
-    weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
+    counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
     text: tl.tensor, text_scales_ptr: tl.tensor, TEXT: tl.constexpr, TEXT_OUTPUTS: tl.constexpr,
     TEXT_INPUTS: tl.constexpr, TEXT_FORMAT: tl.constexpr, TEXT_GROUP: tl.constexpr, TEXT_TMA: tl.constexpr,
     image: tl.tensor, image_scales_ptr: tl.tensor, IMAGE: tl.constexpr, IMAGE_OUTPUTS: tl.constexpr,
@@ -180,13 +184,13 @@ def _experts_kernel(
     wait(OVERLAP)
     counts = tl.load(counts_ptr + tl.arange(0, EXPERTS_BLOCK), tl.arange(0, EXPERTS_BLOCK) < TEXT + IMAGE, 0)
     work = _bank_tiles(
-        x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits_ptr, counts, tokens, tl.program_id(0), text, text_scales_ptr,
+        x_ptr, x_scales_ptr, out_ptr, visits_ptr, counts, tokens, tl.program_id(0), text, text_scales_ptr,
         0, TEXT, TEXT_OUTPUTS, TEXT_INPUTS, TEXT_FORMAT, TEXT_GROUP, TEXT_TMA,
         X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
     )  # fmt: skip
     if IMAGE:
         _bank_tiles(
-            x_ptr, x_scales_ptr, out_ptr, weights_ptr, visits_ptr, counts, tokens, work, image, image_scales_ptr,
+            x_ptr, x_scales_ptr, out_ptr, visits_ptr, counts, tokens, work, image, image_scales_ptr,
             TEXT, IMAGE, IMAGE_OUTPUTS, IMAGE_INPUTS, IMAGE_FORMAT, IMAGE_GROUP, IMAGE_TMA,
             X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
         )  # fmt: skip
@@ -195,7 +199,7 @@ def _experts_kernel(
 
 @triton.jit
 def _sum_kernel(
-    outputs_ptr: tl.tensor, out_ptr: tl.tensor,
+    outputs_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor,
     SLOTS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
@@ -203,5 +207,6 @@ def _sum_kernel(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(SLOTS):
-        total += tl.load(outputs_ptr + (token * SLOTS + slot) * HIDDEN + column, column < HIDDEN).to(tl.float32)
+        output = tl.load(outputs_ptr + (token * SLOTS + slot) * HIDDEN + column, column < HIDDEN)
+        total += output.to(tl.float32) * tl.load(weights_ptr + token * SLOTS + slot)
     tl.store(out_ptr + token * HIDDEN + column, total, column < HIDDEN)

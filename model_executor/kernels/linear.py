@@ -12,10 +12,11 @@ from torch import Tensor
 from model_executor.kernels.backend import Kernel, card_of, cdiv, launch, let_next_start, tl, triton, wait
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format, operand, rows_to_fp8, tile_product
-from model_executor.kernels.tiles import NATIVE_FP8, expert_load, product_tile
+from model_executor.kernels.tiles import NATIVE_FP8, expert_load, hopper_multiplies, product_tile
 from model_executor.kernels.traced import linear_traced
 from model_executor.kernels.vector import swiglu_halves, vector_linear, weight_rows
 
+_FUSED_ROWS = 512  # Fewer make too few of the fused kernel's large tiles, and cuBLAS wins.
 _UPCAST_ROWS = 4  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
 _UPCAST_AT_ONCE = 1 << 20  # weights, which then stay in the CPU's cache
 _scratch = threading.local()
@@ -64,12 +65,16 @@ def linear_triton(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: 
         return vector_linear(x, weight, bias, gated)
     if isinstance(weight, Packed):
         return _packed_linear(x.contiguous(), weight, bias, 2 if gated else 1)
-    y = F.linear(x, weight, bias)
     if not gated:
-        return y
-    width = len(weight) // 2
-    out = y.new_empty(len(x), width)
-    launch(_swiglu_kernel, (len(x), cdiv(width, 1024)), y, out, WIDTH=width, BLOCK=1024)
+        return F.linear(x, weight, bias)
+    rows, width = len(x), len(weight) // 2
+    out = x.new_empty(rows, width)
+    if rows > _FUSED_ROWS and bias is None and hopper_multiplies(card_of(x.device), x.itemsize, rows, *weight.shape):
+        from model_executor.kernels.hopper.product import multiply
+
+        multiply(x.contiguous(), out, None, [weight[None]], gated=True)
+    else:
+        launch(_swiglu_kernel, (rows, cdiv(width, 1024)), F.linear(x, weight, bias), out, WIDTH=width, BLOCK=1024)
     return out
 
 

@@ -119,13 +119,14 @@ def route_triton(
         launch(_vector_logits_kernel, (sizes["TEXT"],), x, text.weight, logits, routes.counts, **constants, K=512)
     else:
         # Few tokens would leave the whole gate to one program, so the hidden axis is split among many.
-        m, k = 16 if rows <= 512 else 64, 64 if block <= 64 else 32
+        m = 16 if rows <= 512 else 128 if x.dtype == torch.bfloat16 and block <= 128 else 64
+        k = 64 if block * (len(gates) if m > 16 else 1) <= 64 else 32
         depth = cdiv(hidden, k * min(max(2 * card_of(x.device).processors // cdiv(rows, m), 1), 20)) * k
         logits = x.new_empty(cdiv(hidden, depth), tokens, block, dtype=torch.float32)
         launch(
             _logits_kernel, (cdiv(tokens, m), len(logits)), x, text.weight, image.weight, token_types, logits,
             routes.counts, tokens, **sizes, **constants, DEPTH=depth, M=m, N=block, K=k,
-            num_stages=2 if token_types is not None else 3,
+            num_warps=8 if m > 16 and block > 64 else 4, num_stages=2 if len(gates) == 2 and m < 128 else 3,
         )  # fmt: skip
     m, tallies = 1 if rows <= 512 else 16, (None, None) if cache_slots is None else (text.tally, image.tally)
     launch(
@@ -159,12 +160,19 @@ def _vector_logits_kernel(
 
 @triton.jit
 def _add_logits(
-    logits: tl.tensor, x: tl.tensor, gate_ptr: tl.tensor, depth: tl.tensor,
-    EXPERTS: tl.constexpr, HIDDEN: tl.constexpr, N: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    expert = tl.arange(0, N)[:, None]
+    logits: tl.tensor, x: tl.tensor, gate_ptr: tl.tensor, depth: tl.tensor, EXPERTS: tl.constexpr, HIDDEN: tl.constexpr
+) -> tl.tensor:
+    """logits [experts, tokens] + gate @ x.T, with float32's accuracy but on tensor cores."""
+    expert = tl.arange(0, logits.shape[0])[:, None]
     gate = tl.load(gate_ptr + expert * HIDDEN + depth, (expert < EXPERTS) & (depth < HIDDEN), 0.0)
-    return tl.dot(x, gate.T, logits, input_precision="tf32x3")  # float32's accuracy, on tensor cores
+    if x.dtype == tl.bfloat16:
+        high = gate.to(tl.bfloat16)  # Three bfloat16 numbers add up to any float32 one.
+        middle = (gate - high).to(tl.bfloat16)
+        low = (gate - high - middle).to(tl.bfloat16)
+        # Tensor cores cut off their sums instead of rounding them, so the long sum is made outside.
+        return tl.fma(tl.dot(high, x.T, tl.dot(middle, x.T, tl.dot(low, x.T))), 1.0, logits)
+    else:
+        return tl.dot(gate, x.to(tl.float32).T, logits, input_precision="tf32x3")
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -180,18 +188,17 @@ def _logits_kernel(
     if tl.program_id(0) + split == 0:
         tl.store(counts_ptr + tl.arange(0, EXPERTS_BLOCK), 0, tl.arange(0, EXPERTS_BLOCK) < EXPERTS)
 
-    token = (tl.program_id(0) * M + tl.arange(0, M))[:, None].to(tl.int64)
-    if IMAGE:
-        is_image = tl.load(types_ptr + token, token < tokens, 0) != 0
-    logits = tl.zeros((M, N), tl.float32)
+    token = (tl.program_id(0) * M + tl.arange(0, M)).to(tl.int64)
+    live, logits, image_logits = token < tokens, tl.zeros((N, M), tl.float32), tl.zeros((N, M), tl.float32)
     for step in range(0, DEPTH, K):
         depth = split * DEPTH + step + tl.arange(0, K)[None, :]
-        x = tl.load(x_ptr + token * HIDDEN + depth, (token < tokens) & (depth < HIDDEN), 0.0).to(tl.float32)
+        x = tl.load(x_ptr + token[:, None] * HIDDEN + depth, live[:, None] & (depth < HIDDEN), 0.0)
+        logits = _add_logits(logits, x, text_ptr, depth, TEXT, HIDDEN)
         if IMAGE:
-            logits = _add_logits(logits, tl.where(is_image, x, 0.0), image_ptr, depth, IMAGE, HIDDEN, N)
-            x = tl.where(is_image, 0.0, x)
-        logits = _add_logits(logits, x, text_ptr, depth, TEXT, HIDDEN, N)
-    tl.store(logits_ptr + (split * tokens + token) * N + tl.arange(0, N)[None, :], logits, token < tokens)
+            image_logits = _add_logits(image_logits, x, image_ptr, depth, IMAGE, HIDDEN)
+    if IMAGE:
+        logits = tl.where(tl.load(types_ptr + token, live, 0)[None, :] != 0, image_logits, logits)
+    tl.store(logits_ptr + (split * tokens + token[None, :]) * N + tl.arange(0, N)[:, None], logits, live[None, :])
 
 
 @triton.jit

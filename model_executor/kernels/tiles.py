@@ -52,6 +52,16 @@ def table_key(operation: str, *shape: int) -> str:
     return f"{operation} {'x'.join(map(str, shape))}"
 
 
+def hopper_attends(card: Card, itemsize: int, head_dim: int) -> bool:
+    """Whether `kernels.hopper` takes the prompts' rows. Its tiles are fixed."""
+    return card.warp_groups and itemsize == 2 and head_dim in (64, 128)
+
+
+def hopper_multiplies(card: Card, itemsize: int, load: float, outputs: int, inputs: int) -> bool:
+    """Whether `kernels.hopper` takes plain matrices that each meet `load` rows. Its tiles are fixed."""
+    return card.warp_groups and itemsize == 2 and load >= 128 and outputs % 256 == 0 and inputs % 64 == 0
+
+
 @cache
 def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int = 2) -> Tile:
     """For one row. A program holds n whole weight rows in registers, which limits it to about 32 KiB."""

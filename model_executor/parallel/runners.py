@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.engine.memory import Memory, memory_of
-from model_executor.kernels.backend import _compile_only, compiling_in_parallel
+from model_executor.kernels.backend import compiling_in_parallel, is_compiling
 from model_executor.layers.sharding import Shard
 from model_executor.models import Model
 from model_executor.models.sharding import vocabulary_of
@@ -68,7 +68,7 @@ class RankRunner(ModelRunner):
             batch = self.inputs.laid_out(step.rows, lengths, step.decodes, bool(step.typed), caches)
             if not step.compiling:
                 self._compiling.close()
-            elif not _compile_only.get():
+            elif not is_compiling():
                 self._compiling.enter_context(compiling_in_parallel())
             self._run(step, batch, self._embeds(step))
         elif call is Call.LOGITS:
@@ -154,7 +154,7 @@ class LeadRunner(RankRunner):
         lengths, given = batch.sequences.host_lengths, rows is not None or any(any(spans_in(c)) for c in chunks)
         pages = sum(len(chunk.sequence.pages) for chunk in chunks) + len(lengths) - len(chunks)
         packed = int(batch.sequences.pages.storage_offset()) + pages
-        flags = batch.token_types is not None, graphs is not None, rows is None, given, _compile_only.get()
+        flags = batch.token_types is not None, graphs is not None, rows is None, given, is_compiling()
         step = _Pass(len(batch.slots), count, len(lengths), batch.sequences.decodes, packed, *flags)
         with self.ranks.in_step():
             self._announce(Call.FORWARD, *step, *lengths)

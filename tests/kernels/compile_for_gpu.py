@@ -15,11 +15,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from model_executor.kernels import attention, backend, experts, linear, norm, product, rope, routing, sampling, vector
+from model_executor.kernels.hopper import attention as hopper_attention
+from model_executor.kernels.hopper import product as hopper_product
 from model_executor.kernels.packed import Packed
 from model_executor.types.batch import Sequences
 
 CARDS = {
-    90: backend.Card("NVIDIA H100 80GB HBM3", 132, 227 << 10, hopper=True, fp8=True),
+    90: backend.Card("NVIDIA H100 80GB HBM3", 132, 227 << 10, hopper=True, fp8=True, warp_groups=True),
     86: backend.Card("a card with little shared memory", 82, 99 << 10, hopper=False),
 }
 
@@ -89,7 +91,19 @@ def pretend(capability):
 
 
 def compiled_kernels():
-    for module in (attention, experts, linear, norm, product, rope, routing, sampling, vector):
+    for module in (
+        attention,
+        experts,
+        linear,
+        norm,
+        product,
+        rope,
+        routing,
+        sampling,
+        vector,
+        hopper_attention,
+        hopper_product,
+    ):
         for name, function in vars(module).items():
             if name.endswith("_kernel"):
                 yield from function.device_caches[0][0].values()

@@ -1,0 +1,193 @@
+"""Causal attention of prompts' rows over the paged cache. Tiles are packed and numbered as in `kernels.attention`."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from model_executor.kernels.backend import card_of, launch, let_next_start, wait
+from model_executor.kernels.hopper.rings import (
+    REGISTERS,
+    ROWS,
+    THREADS,
+    WORKERS,
+    claim,
+    copy_rows,
+    field,
+    full_once_copied,
+    new_orders,
+    new_ring,
+    next_order,
+    next_ticket,
+    operand_layout,
+    product_layout,
+    release,
+    row_layout,
+    send_order,
+    take,
+)
+from model_executor.kernels.prompt_tiles import count_tiles, find_tile
+from model_executor.types.batch import PAGE_SIZE, Sequences
+
+N = gl.constexpr(128)  # keys in a block
+
+
+def attend_prompts(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences, scale: float) -> None:
+    """Fill the rows of `out` that belong to the sequences with more than one."""
+    (tokens, heads, head_dim), kv_heads = q.shape, keys.shape[1]
+    group, decodes, count = heads // kv_heads, sequences.decodes, len(sequences.lengths)
+    tiles = count_tiles((tokens - decodes) * group, count - decodes, WORKERS.value * ROWS.value)
+    launch(
+        _attention_kernel, (card_of(q.device).processors,), q, keys, values, out, sequences.starts.new_zeros(1),
+        sequences.starts, sequences.lengths, sequences.page_starts, sequences.pages,
+        decodes, count, tiles, scale * math.log2(math.e),
+        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
+    )  # fmt: skip
+
+
+@gluon.jit(do_not_specialize=["decodes", "count", "tiles"])
+def _attention_kernel(
+    q_ptr: gl.tensor, keys_ptr: gl.tensor, values_ptr: gl.tensor, out_ptr: gl.tensor, tickets_ptr: gl.tensor,
+    starts_ptr: gl.tensor, lengths_ptr: gl.tensor, page_starts_ptr: gl.tensor, pages_ptr: gl.tensor,
+    decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor, scale: gl.tensor,
+    Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:  # fmt: skip
+    STAGES: gl.constexpr = 512 // DIM
+    queries = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [2 * WORKERS, ROWS, DIM], operand_layout(2))
+    blocks = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [STAGES, N, DIM], operand_layout(2))  # keys, values, ...
+    shared = new_orders(), new_ring(2, THREADS), queries, new_ring(STAGES, THREADS), blocks
+    baton = new_ring(WORKERS, 1)[0]  # The workers use the tensor cores by turns.
+    sources = q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr
+    wait(OVERLAP)
+    gl.warp_specialize([
+        (_work, (shared, baton, out_ptr, scale, 0, KV_HEADS, GROUP)),
+        (_work, (shared, baton, out_ptr, scale, 1, KV_HEADS, GROUP)),
+        (_load, (shared, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE)),
+    ], [4, 4], REGISTERS)  # fmt: skip
+    let_next_start(OVERLAP)
+
+
+@gluon.jit
+def _load(
+    shared: gl.tuple, sources: gl.tuple, decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor,
+    Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr,
+) -> None:  # fmt: skip
+    orders, query_ring, queries, ring, blocks = shared
+    q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr = sources
+    DIM: gl.constexpr = blocks.shape[2]
+    RUN: gl.constexpr = N * DIM // 8 // THREADS  # A thread copies from so many keys in a row, which share a page.
+    query_layout: gl.constexpr = row_layout(1, DIM)
+    layout: gl.constexpr = row_layout(RUN, DIM)
+    runs: gl.constexpr = gl.BlockedLayout([1, RUN, 8], [256 // DIM, 1, DIM // 8], [4, 1, 1], [2, 1, 0])
+    run = gl.arange(0, N // RUN, gl.SliceLayout(1, gl.SliceLayout(2, runs))) * RUN
+    in_run = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(2, runs)))
+
+    ticket, sent, turn = gl.program_id(0), 0, 0
+    while ticket < tiles * KV_HEADS:
+        kv_head, tile = ticket % KV_HEADS, tiles - 1 - ticket // KV_HEADS
+        sequence, start, rows, first = find_tile(tile, starts_ptr, decodes, count, GROUP, WORKERS * ROWS)
+        if first < rows * GROUP:
+            length, pages = gl.load(lengths_ptr + sequence), pages_ptr + gl.load(page_starts_ptr + sequence)
+            high = gl.minimum(length - rows + (first + WORKERS * ROWS - 1) // GROUP + 1, length)
+            send_order(orders, sent, (gl.cdiv(high, N), start, rows, first, length - rows, kv_head))
+            stage = claim(query_ring, sent)
+            for worker in range(WORKERS):
+                packed = first + worker * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, query_layout))
+                row = (start + packed // GROUP).to(gl.int64) * Q_STRIDE + (kv_head * GROUP + packed % GROUP) * DIM
+                pointers = q_ptr + row[:, None] + gl.arange(0, DIM, gl.SliceLayout(0, query_layout))[None, :]
+                copy_rows(queries.index(stage * WORKERS + worker), pointers, (packed < rows * GROUP)[:, None])
+            full_once_copied(query_ring, stage)
+            for low in range(0, high, N):
+                page = gl.load(pages + low // PAGE + run // PAGE, run < high - low, 0)
+                slot = (page * PAGE + run % PAGE).to(gl.int64)[:, None] + in_run[None, :]
+                slot = gl.convert_layout(gl.reshape(slot, [N]), gl.SliceLayout(1, layout), assert_trivial=True)
+                column = kv_head * DIM + gl.arange(0, DIM, gl.SliceLayout(0, layout))
+                # Slots past the end may hold another request's NaN.
+                inside = (gl.arange(0, N, gl.SliceLayout(1, layout)) < high - low)[:, None]
+                for half in range(2):
+                    source = (keys_ptr if half == 0 else values_ptr) + column[None, :]
+                    stage = claim(ring, turn + half)
+                    copy_rows(blocks.index(stage), source + slot[:, None] * (KV_HEADS * DIM), inside)
+                    full_once_copied(ring, stage)
+                turn += 2
+            sent += 1
+        ticket = next_ticket(tickets_ptr)
+    send_order(orders, sent, (0,))  # no blocks: the end
+
+
+@gluon.jit
+def _weights(
+    score: gl.tensor, top: gl.tensor, seen: gl.tensor, scale: gl.tensor, EDGE: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """One step of the online softmax. At an EDGE a row sees only the first `seen` keys of the block."""
+    if EDGE:
+        key = gl.arange(0, score.shape[1], gl.SliceLayout(0, score.type.layout))
+        score = gl.where(key[None, :] < seen[:, None], score, -float("inf"))
+    top = gl.maximum(top, gl.max(score, 1) * scale)
+    return gl.exp2(score * scale - top[:, None]), top
+
+
+@gluon.jit
+def _work(
+    shared: gl.tuple, baton: gl.tuple, out_ptr: gl.tensor, scale: gl.tensor,
+    WORKER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+) -> None:  # fmt: skip
+    orders, query_ring, queries, ring, blocks = shared
+    DIM: gl.constexpr = blocks.shape[2]
+    by_row: gl.constexpr = gl.SliceLayout(1, product_layout(N))
+    by_output_row: gl.constexpr = gl.SliceLayout(1, product_layout(DIM))
+    as_operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(DIM), 2)
+    layout: gl.constexpr = row_layout(1, DIM)
+    nothing = gl.zeros([ROWS, N], gl.float32, product_layout(N))
+
+    order, taken, turn, lap = next_order(orders, 0), 0, 0, 1 - WORKER
+    while field(order, 0) > 0:
+        count, start, rows, before = field(order, 0), field(order, 1), field(order, 2), field(order, 4)
+        first = field(order, 3) + WORKER * ROWS
+        seen = before + (first + gl.arange(0, ROWS, by_row)) // GROUP + 1
+        plain = gl.maximum(gl.minimum((before + first // GROUP + 1) // N, count), 1)  # blocks that every row sees
+        query_stage, key_stage = take(query_ring, taken), take(ring, turn)
+        q = queries.index(query_stage * WORKERS + WORKER)
+        score = warpgroup_mma(q, blocks.index(key_stage).permute((1, 0)), nothing, use_acc=False)
+        release(ring, key_stage)
+        weight, top = _weights(score, gl.full([ROWS], -float("inf"), gl.float32, by_row), seen, scale, True)
+        mass, total = gl.sum(weight, 1), gl.zeros([ROWS, DIM], gl.float32, product_layout(DIM))
+        weights = gl.convert_layout(weight.to(q.dtype), as_operand)
+        for EDGE in gl.static_range(2):
+            # The softmax of one block runs while the tensor cores multiply the block before it with its values.
+            for block in range(plain if EDGE else 1, count if EDGE else plain):
+                key_stage, value_stage = take(ring, turn + 2 * block), take(ring, turn + 2 * block - 1)
+                mbarrier.wait(baton.index(WORKER), lap)
+                lap ^= 1
+                keys = blocks.index(key_stage).permute((1, 0))
+                scoring = warpgroup_mma(q, keys, nothing, use_acc=False, is_async=True)
+                adding = warpgroup_mma(weights, blocks.index(value_stage), total, is_async=True)
+                mbarrier.arrive(baton.index(1 - WORKER))
+                score = warpgroup_mma_wait(1, deps=[scoring])
+                release(ring, key_stage)
+                weight, new_top = _weights(score, top, seen - block * N, scale, EDGE)
+                decay = gl.exp2(top - new_top)
+                top, mass = new_top, mass * decay + gl.sum(weight, 1)
+                # This returns at once, but ends a basic block. Within one, ptxas moves the softmax behind the wait.
+                take(ring, turn + 2 * block - 1)
+                total, weights, weight, mass = warpgroup_mma_wait(0, deps=[adding, weights, weight, mass])
+                release(ring, value_stage)
+                total *= gl.convert_layout(decay, by_output_row)[:, None]
+                weights = gl.convert_layout(weight.to(q.dtype), as_operand)
+        release(query_ring, query_stage)
+        turn, taken = turn + 2 * count, taken + 1
+        value_stage = take(ring, turn - 1)
+        total = warpgroup_mma(weights, blocks.index(value_stage), total)
+        release(ring, value_stage)
+
+        out = gl.convert_layout((total * gl.convert_layout(1 / mass, by_output_row)[:, None]).to(q.dtype), layout)
+        packed = first + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+        head = ((start + packed // GROUP).to(gl.int64) * KV_HEADS + field(order, 5)) * GROUP + packed % GROUP
+        column = gl.arange(0, DIM, gl.SliceLayout(0, layout))
+        gl.store(out_ptr + head[:, None] * DIM + column[None, :], out, (packed < rows * GROUP)[:, None])
+        order = next_order(orders, taken)

@@ -1,0 +1,173 @@
+"""Rows times the matrices that they are routed to, with the gather, SwiGLU and the routing weight fused in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from model_executor.kernels.backend import card_of, launch, let_next_start, wait
+from model_executor.kernels.hopper.rings import (
+    REGISTERS,
+    ROWS,
+    THREADS,
+    WORKERS,
+    claim,
+    copy_block,
+    copy_rows,
+    field,
+    full_once_copied,
+    new_orders,
+    new_ring,
+    next_order,
+    next_ticket,
+    operand_layout,
+    product_layout,
+    release,
+    row_layout,
+    send_order,
+    take,
+)
+from model_executor.kernels.routing import Routes
+
+N, K, STAGES = gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
+_BAND = gl.constexpr(8)  # row tiles
+_ROWS_LAYOUT, _WEIGHTS_LAYOUT = operand_layout(2), operand_layout(3)
+
+
+def multiply(x: Tensor, out: Tensor, routes: Routes | None, weights: Sequence[Tensor], gated: bool) -> None:
+    """As `experts.grouped_product`. Without `routes`, every row meets the one matrix, which must be `gated`."""
+    halves, gather = 2 if gated else 1, gated and routes is not None
+    block = [halves, N.value // halves, K.value]
+    shapes = [(len(bank) * halves, bank.shape[1] // halves, bank.shape[2]) for bank in weights]
+    text, image, *_ = *(
+        TensorDescriptor(bank, shape, [shape[1] * shape[2], shape[2], 1], block, _WEIGHTS_LAYOUT)
+        for bank, shape in zip(weights, shapes, strict=True)
+    ), None  # fmt: skip
+    counts, visits, (tokens, slots) = (*routes[2:], routes.weights.shape) if routes else (None, None, (len(x), 1))
+    rows = x if gather else TensorDescriptor.from_tensor(x, [WORKERS.value * ROWS.value, K.value], _ROWS_LAYOUT)
+    launch(
+        _product_kernel, (card_of(x.device).processors,), out, rows, text, image,
+        x.new_zeros(1, dtype=torch.int32), counts, visits, tokens,
+        GATHER=gather, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots,
+    )  # fmt: skip
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _product_kernel(
+    out_ptr: gl.tensor, x: gl.tensor, text: gl.tensor, image: gl.tensor,
+    tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
+    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr, SLOTS: gl.constexpr, OVERLAP: gl.constexpr,
+) -> None:  # fmt: skip
+    HALVES: gl.constexpr = text.block_shape[0]
+    x_blocks = gl.allocate_shared_memory(text.dtype, [STAGES, WORKERS * ROWS, K], operand_layout(2))
+    blocks = gl.allocate_shared_memory(text.dtype, [STAGES, HALVES, N // HALVES, K], text.layout)
+    shared = new_orders(), new_ring(STAGES, 1 + THREADS if GATHER else 1), x_blocks, blocks
+    wait(OVERLAP)
+    gl.warp_specialize([
+        (_work, (shared, out_ptr, visits_ptr, tokens, 0, OUT_STRIDE)),
+        (_work, (shared, out_ptr, visits_ptr, tokens, 1, OUT_STRIDE)),
+        (_load, (shared, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS)),
+    ], [4, 4], REGISTERS)  # fmt: skip
+    let_next_start(OVERLAP)
+
+
+@gluon.jit
+def _load(
+    shared: gl.tuple, x: gl.tensor, text: gl.tensor, image: gl.tensor,
+    tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
+    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, SLOTS: gl.constexpr,
+) -> None:  # fmt: skip
+    orders, ring, x_blocks, blocks = shared
+    HALVES: gl.constexpr = blocks.shape[1]
+    layout: gl.constexpr = row_layout(1, K)
+    row, column = gl.arange(0, WORKERS * ROWS, gl.SliceLayout(1, layout)), gl.arange(0, K, gl.SliceLayout(0, layout))
+    ticket, sent, turn, expert, tiles_before, rows_before = gl.program_id(0), 0, 0, 0, 0, 0
+    for BANK in gl.static_range(1 if image is None else 2):
+        bank = image if BANK else text
+        column_tiles, steps = bank.shape[1] // (N // HALVES), bank.shape[2] // K
+        for matrix in range(0, bank.shape[0], HALVES):
+            count = tokens if counts_ptr is None else gl.load(counts_ptr + expert)
+            row_tiles = gl.cdiv(count, WORKERS * ROWS)
+            while ticket < tiles_before + row_tiles * column_tiles:
+                # Tiles go column by column through bands of rows, so those that run together share both in L2.
+                band = (ticket - tiles_before) // (_BAND * column_tiles) * _BAND
+                within, height = ticket - tiles_before - band * column_tiles, gl.minimum(row_tiles - band, _BAND)
+                done, column_tile = (band + within % height) * WORKERS * ROWS, within // height
+                send_order(orders, sent, (steps, expert, done, count, rows_before, column_tile))
+                if GATHER:
+                    live = done + row < count
+                    visit = gl.load(visits_ptr + expert.to(gl.int64) * tokens + done + row, live, 0)
+                    pointers = x + (visit // SLOTS).to(gl.int64)[:, None] * X_STRIDE + column[None, :]
+                for step in range(steps):
+                    stage = claim(ring, turn + step)
+                    full = ring[0].index(stage)
+                    if GATHER:
+                        copy_rows(x_blocks.index(stage), pointers + step * K, live[:, None])
+                        full_once_copied(ring, stage)
+                    mbarrier.expect(full, 2 * K * (N if GATHER else N + WORKERS * ROWS))
+                    copy_block(bank, [matrix, column_tile * (N // HALVES), step * K], full, blocks.index(stage))
+                    if not GATHER:
+                        copy_block(x, [rows_before + done, step * K], full, x_blocks.index(stage))
+                ticket, sent, turn = next_ticket(tickets_ptr), sent + 1, turn + steps
+            expert, tiles_before, rows_before = expert + 1, tiles_before + row_tiles * column_tiles, rows_before + count
+    send_order(orders, sent, (0,))  # no steps: the end
+
+
+@gluon.jit
+def _store(pointers: gl.tensor, live: gl.tensor, values: gl.tensor) -> None:
+    layout: gl.constexpr = pointers.type.layout.parent
+    column = gl.arange(0, N // 2, gl.SliceLayout(0, layout))[None, :]
+    values = gl.convert_layout(values.to(pointers.dtype.element_ty), layout)
+    gl.store(pointers[:, None] + column, values, live[:, None])
+
+
+@gluon.jit
+def _work(
+    shared: gl.tuple, out_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
+    WORKER: gl.constexpr, OUT_STRIDE: gl.constexpr,
+) -> None:  # fmt: skip
+    orders, ring, x_blocks, blocks = shared
+    HALVES: gl.constexpr = blocks.shape[1]
+    order, taken, turn = next_order(orders, 0), 0, 0
+    while field(order, 0) > 0:
+        steps, done, count = field(order, 0), field(order, 2) + WORKER * ROWS, field(order, 3)
+        if done < count:
+            row = done + gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(1, N // 2)))
+            live = row < count
+            if HALVES == 1:  # The second product's rows go to visit order, the first one's to expert order.
+                row = gl.load(visits_ptr + field(order, 1).to(gl.int64) * tokens + row, live, 0)
+            else:
+                row += field(order, 4)
+            adding = warpgroup_mma_init(gl.zeros([ROWS, N], gl.float32, product_layout(N)))
+            stage = 0
+            for step in range(steps):
+                before, stage = stage, take(ring, turn + step)
+                weight = blocks.index(stage).reshape([N, K]).permute((1, 0))
+                adding = warpgroup_mma(x_blocks.index(stage).slice(WORKER * ROWS, ROWS), weight, adding, is_async=True)
+                adding = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[adding]))
+                mbarrier.arrive(ring[1].index(before), pred=step > 0)
+            total = warpgroup_mma_wait(0, deps=[adding])
+            release(ring, stage)
+            left, right = gl.split(gl.permute(gl.reshape(total, [ROWS, 2, N // 2]), (0, 2, 1)))
+            pointers = out_ptr + field(order, 5) * (N // HALVES) + row.to(gl.int64) * OUT_STRIDE
+            if HALVES == 2:
+                _store(pointers, live, right * gl.fdiv(left, 1 + gl.exp(-left)))
+            else:
+                _store(pointers, live, left)
+                _store(pointers + N // 2, live, right)
+        else:  # An expert's last tile has no rows for this worker.
+            for step in range(steps):
+                release(ring, take(ring, turn + step))
+        turn, taken = turn + steps, taken + 1
+        order = next_order(orders, taken)
