@@ -1,6 +1,7 @@
 """Checkpoint folders, sound and damaged, and the hub's cache."""
 
 import json
+import os
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 
@@ -8,12 +9,15 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import HfApi, constants
+from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors.torch import save_file
 
-from model_executor.loaders import hub
+from model_executor import SamplingParams
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.loaders.tensors import StateDictSource
-from model_executor.types.errors import CheckpointError
+from model_executor.loaders.tensors import StateDictSource, tensor_names
+from model_executor.loaders.tokenizer import load_tokenizer
+from model_executor.types.errors import CheckpointError, RequestError
+from tests.tiny_text import copy_of, with_tokenizer
 
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -53,8 +57,10 @@ def test_layouts_with_a_stray_file(folder, layout):
         (folder / INDEX).unlink()
     elif layout != "index":
         save_file(TENSORS, folder / "model.safetensors")
+        write_index(folder, old=FIRST)
         (folder / FIRST).unlink()
     assert_holds_the_tensors(Checkpoint(str(folder)).tensors())
+    assert set(tensor_names(folder)) == {"a", "b"}
 
 
 def remove(folder, *names):
@@ -77,6 +83,13 @@ DAMAGE = {
     "model.bin.*save_pretrained": lambda f: (remove(f, FIRST, SECOND, INDEX), (f / "pytorch_model.bin").touch()),
     "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{,}"),
     "config.json must hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
+    "the key 'rope_scaling' is given twice": lambda f: (f / "config.json").write_text(
+        '{"rope_scaling": {"type": "yarn", "factor": 4}, "rope_scaling": null}'
+    ),
+    "config.json is not valid JSON: it is nested too deeply": lambda f: (f / "config.json").write_text("[" * 10**6),
+    "config.json is larger than 256 MiB": lambda f: os.truncate(f / "config.json", 2**28 + 1),
+    "generation_config.json is not a regular file": lambda f: os.mkfifo(f / "generation_config.json"),
+    f"{FIRST}: No such file.*cp -rL": lambda f: (remove(f, FIRST), (f / FIRST).symlink_to("../../blobs/gone")),
     "config.json is missing": lambda f: remove(f, "config.json"),
 }
 
@@ -93,6 +106,66 @@ def test_not_a_folder(folder):
         Checkpoint(str(folder / "absent"))
     with pytest.raises(CheckpointError, match="is a file"):
         Checkpoint(str(folder / FIRST))
+
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def text_folder(saved, tmp_path):
+    return with_tokenizer(
+        saved("llama")[0], tmp_path, template="{% for m in messages %}\né\n{{ m.content }}{% endfor %}"
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json", "config.json"])
+def test_a_file_that_notepad_saved_gives_the_same_tokens(text_folder, name, encoding):
+    expected = load_tokenizer(text_folder).encode("é\nHi")
+    (text_folder / name).write_text((text_folder / name).read_text("utf-8"), encoding, newline="\r\n")
+    assert load_tokenizer(text_folder).apply_chat_template(HI)["input_ids"] == expected
+
+
+def test_a_vocabulary_with_a_mark_and_its_class_named_in_config_json(tmp_path):
+    (tmp_path / "vocab.txt").write_text("cat\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n", "utf-8-sig")
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "tokenizer_class": "BertTokenizer"}')
+    assert load_tokenizer(tmp_path).encode("cat dog") == [2, 0, 1, 3]
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "special_tokens_map.json"])
+def test_a_stand_in_for_a_tokenizers_file_is_named(text_folder, name):
+    (text_folder / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(CheckpointError, match=f"{name} is a Git LFS pointer"):
+        load_tokenizer(text_folder)
+    (text_folder / name).unlink()
+    (text_folder / name).symlink_to("../../blobs/gone")
+    with pytest.raises(CheckpointError, match=f"{name}: No such file"):
+        load_tokenizer(text_folder)
+
+
+@pytest.mark.parametrize("named", ["Own", "LlamaTokenizer", "AutoTokenizer", "AutoConfig", "AutoProcessor", None])
+def test_a_folders_code_is_neither_run_nor_offered(text_folder, start, named, monkeypatch, tmp_path_factory):
+    asked, marker = [], text_folder / "ran"
+    monkeypatch.setattr("builtins.input", lambda question="": asked.append(question) or "n")
+    (text_folder / "own.py").write_text(f"open({str(marker)!r}, 'w')")
+    own = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM", "AutoProcessor"), "own.Own")
+    folder = copy_of(text_folder, tmp_path_factory.mktemp("own"), auto_map=own, model_type="own")
+    auto_map = own | {"AutoTokenizer": ["own.Own", None]}
+    folder = copy_of(
+        folder, tmp_path_factory.mktemp("own"), "tokenizer_config.json", tokenizer_class=named, auto_map=auto_map
+    )
+    if named in ("Own", "LlamaTokenizer", None):
+        assert start(folder).generate("Hi", SamplingParams(max_new_tokens=1))[0].token_ids
+    else:
+        with pytest.raises(CheckpointError, match=f"{named}, is not a tokenizer"):
+            start(folder)
+    assert not asked and not marker.exists()
+
+
+def test_a_chat_template_cannot_reach_python(text_folder, start):
+    (text_folder / "chat_template.jinja").write_text("{{ messages.__class__.__name__ }}")
+    with pytest.raises(RequestError, match="unsafe"):
+        start(text_folder).chat(HI)
 
 
 def test_state_dict():
@@ -135,7 +208,7 @@ def fake_hub(folder, tmp_path_factory, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(HfApi, "model_info", model_info)
-    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     return state
 
 
@@ -147,19 +220,20 @@ def test_hub_weights_come_only_when_asked_for(fake_hub):
     assert sorted(fake_hub.downloaded[3:]) == [FIRST, SECOND]
 
 
-def test_network_down(fake_hub):
+def test_network_down(fake_hub, caplog):
     online = Checkpoint("owner/name")
     fake_hub.error = ConnectionError("no route")
     with pytest.raises(CheckpointError, match=f"{FIRST} of owner/name is not in the cache"):
         Checkpoint("owner/name").tensors()
     online.tensors()
     assert_holds_the_tensors(Checkpoint("owner/name").tensors())
+    assert "Using the cached owner/name, since the hub gave no answer: no route" in caplog.text
     with pytest.raises(CheckpointError, match=r"'owner/other' is not a folder.*no route"):
         Checkpoint("owner/other")
 
 
 def test_unknown_repository(fake_hub):
-    fake_hub.error = hub.RepositoryNotFoundError.__new__(hub.RepositoryNotFoundError)  # its arguments vary by version
+    fake_hub.error = RepositoryNotFoundError.__new__(RepositoryNotFoundError)  # its arguments vary by version
     with pytest.raises(CheckpointError, match="'owner/typo' is neither a folder nor a model"):
         Checkpoint("owner/typo")
 

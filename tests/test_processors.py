@@ -86,6 +86,30 @@ def test_ernie_follows_settings_saved_by_transformers(tmp_path: Path, nested: bo
     assert torch.equal(media(inputs)[0], reference(noise(300, 200), return_tensors="pt")["pixel_values"])
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"do_normalize": False}, {"do_rescale": False}, {"rescale_factor": 0.01, "image_std": 2, "resample": 2}],
+)
+def test_pixel_settings_mean_what_they_mean_to_transformers(tmp_path: Path, settings: dict[str, Any]) -> None:
+    image, file = noise(90, 60), tmp_path / "preprocessor_config.json"
+    file.write_text(json.dumps(settings), "utf-16")
+    expected = transformers.Ernie4_5_VLMoeImageProcessorPil(**settings)(image, return_tensors="pt")["pixel_values"]
+    assert torch.equal(media(prepare(ernie(tmp_path), token_ids=ONE_IMAGE, images=[image]))[0], expected)
+
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+    file.write_text(json.dumps(settings | sizes))
+    config = {"vision_config": {"patch_size": 16}, "scale_factor": 2, "image_token_id": IMAGE}
+    tiles = Idefics3ImageProcessorPil(**settings | sizes)([image], return_tensors="pt")["pixel_values"][0]
+    inputs = prepare(Idefics3Processor(tmp_path, config, None, None), token_ids=[IMAGE], images=[image])
+    assert torch.equal(torch.stack(media(inputs)).float(), tiles.float())
+
+    file.write_text('{"image_mean": 7}')  # A video's own settings win.
+    video = {"num_frames": 2, "draw_on_frames": False, "min_pixels": 3136}
+    (tmp_path / "video_preprocessor_config.json").write_text(json.dumps(settings | video))
+    inputs = prepare(ernie(tmp_path), token_ids=ONE_VIDEO, videos=[[image, noise(9, 9)] * 2])
+    assert torch.equal(media(inputs)[0], expected.repeat(2, 1))
+
+
 def test_ernie_sizes_are_transformers_but_never_past_the_limit() -> None:
     for width, height in np.exp(np.random.default_rng(0).uniform(0, 11, (2000, 2))).astype(int).tolist():
         for limit in (784, 3136, 50_000, 4_842_768):
@@ -219,9 +243,31 @@ def test_ernie_bad_prompts_name_the_cause(tmp_path: Path, fields: dict[str, Any]
 def test_ernie_bad_settings_name_the_cause(tmp_path: Path) -> None:
     with pytest.raises(ConfigError, match="784"):
         ernie(tmp_path, max_pixels=100)
-    (tmp_path / "preprocessor_config.json").write_text("{")
-    with pytest.raises(CheckpointError, match=r"preprocessor_config\.json"):
-        ernie(tmp_path)
+    for text, cause in {
+        "{": r"preprocessor_config\.json is not valid JSON",
+        "version https://git-lfs.github.com/spec/v1": "Git LFS pointer",
+        '{"image_std": [1, 0, 1]}': "image_std is",
+        '{"resample": "bicubic"}': "resample is 'bicubic'",
+        '{"size": {"longest_edge": "big"}}': "size is",
+        '{"do_resize": false}': "do_resize is False.*nothing else is implemented",
+    }.items():
+        (tmp_path / "preprocessor_config.json").write_text(text)
+        with pytest.raises(CheckpointError, match=cause):
+            ernie(tmp_path)
+
+
+def test_media_past_the_length_limit_are_not_read(tmp_path: Path, smol: Idefics3Processor) -> None:
+    processor, image, unread = ernie(tmp_path, max_pixels=3136), noise(56, 56), b"would be refused as damaged"
+    processor.max_tokens, smol.max_tokens, smol.max_pixels = 12, 128, 1
+    assert len(prepare(processor, token_ids=ONE_IMAGE + ONE_VIDEO, images=[image], videos=[[image] * 4]).spans) == 2
+    assert len(prepare(smol, text="<image>" * 2, images=[image] * 2).spans) == 2
+    for each, fields in (
+        (processor, {"images": [*[image] * 4, unread]}),
+        (processor, {"images": [image], "videos": [[*[image] * 5, unread]]}),
+        (smol, {"images": [*[image] * 3, unread]}),
+    ):
+        with pytest.raises(RequestError, match=f"too long.* more than {each.max_tokens} tokens"):
+            prepare(each, token_ids=[5], **fields)
 
 
 @pytest.mark.parametrize(("options", "end"), [({}, ""), ({"enable_thinking": False}, "\n\n</think>\n\n")])
@@ -362,6 +408,11 @@ def test_split_media_names_what_is_malformed(messages: object, cause: str) -> No
         split_media(messages)
 
 
-def test_messages_need_no_heavy_import() -> None:
-    code = "import sys, model_executor.processors.messages; assert not {'PIL', 'torch'} & set(sys.modules)"
+def test_heavy_libraries_are_imported_only_on_use() -> None:
+    code = """
+import sys, model_executor.processors.messages
+assert not {"PIL", "torch"} & set(sys.modules)
+import model_executor.processors.ernie4_5_vl, model_executor.processors.idefics3, model_executor.loaders.checkpoint
+assert not {"PIL", "av", "huggingface_hub", "torchvision", "transformers"} & set(sys.modules)
+"""
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parent.parent)

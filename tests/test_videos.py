@@ -97,6 +97,10 @@ def test_playlists_are_not_followed(tmp_path: Path, name: str, text: str) -> Non
 
 def test_hard_caps(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     path = write_video(tmp_path / "a.mp4", 20)
+    monkeypatch.setattr(videos, "MAX_TOTAL_PIXELS", 20 * 48 * 32 - 1)
+    with pytest.raises(RequestError, match="30,719 pixels in all"):
+        next(read_video(path, SAMPLING))
+    monkeypatch.undo()
     monkeypatch.setattr(videos, "MAX_FRAMES", 19)
     with pytest.raises(RequestError, match="hard cap of 19 frames"):
         list(read_video(path, SAMPLING))

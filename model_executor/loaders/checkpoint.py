@@ -4,13 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
-
-from model_executor.loaders.files import path_inside, read_json, read_json_object
 from model_executor.loaders.hub import HubRepo
 from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.tensors import SafetensorsSource, TensorSource, shard_names
+from model_executor.types.checkpoint_file import path_inside, read_json, read_json_object
 from model_executor.types.errors import CheckpointError
 from model_executor.types.settings import Settings
 
@@ -20,7 +17,9 @@ class Checkpoint:
 
     def __init__(self, model: str) -> None:
         path = Path(os.path.expanduser(model))
-        self._repo = None if os.path.isdir(path) else _open_repo(model, path)
+        if os.path.exists(path) and not os.path.isdir(path):
+            raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and the weights.")
+        self._repo = None if os.path.isdir(path) else HubRepo(model)
         self.folder = self._repo.folder if self._repo else path.absolute()
         self.manifest = read_manifest(self.folder)  # first, since a newer format may have other files
         self.config = read_json_object(self.folder / "config.json")
@@ -40,13 +39,3 @@ class Checkpoint:
         if self._repo:
             self._repo.fetch(shard_names(self.folder, self._repo.files))
         return SafetensorsSource(self.folder)
-
-
-def _open_repo(model: str, path: Path) -> HubRepo:
-    if os.path.exists(path):
-        raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and the weights.")
-    try:
-        validate_repo_id(model)
-    except HFValidationError:
-        raise CheckpointError(f"There is no such folder as {model!r}, and it is not a hub id (owner/name).") from None
-    return HubRepo(model)

@@ -1,14 +1,16 @@
-"""Files of a model on the Hugging Face hub, through its local cache."""
+"""Files of a model on the Hugging Face hub, through its local cache. The client is slow to import, so only on use."""
 
 import glob
+import logging
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
+from model_executor.loaders.tokenizer import TOKENIZER_FILES
 from model_executor.types.errors import CheckpointError
+from model_executor.types.values import first_line
+
+logger = logging.getLogger(__name__)
 
 # All that is needed before the weights. Names are exact because repositories also hold logs and other formats.
 SMALL_FILES = (
@@ -16,19 +18,7 @@ SMALL_FILES = (
     "model_executor.json",  # an export's manifest
     "generation_config.json",
     "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    *TOKENIZER_FILES,
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
@@ -49,15 +39,25 @@ class HubRepo:
     """
 
     def __init__(self, repo_id: str) -> None:
+        from huggingface_hub import HfApi, try_to_load_from_cache
+        from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
+
         self.repo_id = repo_id
         self.files: list[str] | None = None
-        config = try_to_load_from_cache(repo_id, "config.json")
+        try:
+            config = try_to_load_from_cache(repo_id, "config.json")
+        except HFValidationError:
+            raise CheckpointError(
+                f"There is no such folder as {repo_id!r}, and it is not a hub id (owner/name)."
+            ) from None
         cached = Path(config).parent if isinstance(config, str) else None
         try:
             info = HfApi().model_info(repo_id, timeout=_TIMEOUT_SECONDS)
         except Exception as error:  # the client's network errors have no common base across its versions
             if cached is None:
                 raise self._explain(error) from error
+            if not isinstance(error, OfflineModeIsEnabled):
+                logger.warning("Using the cached %s, since the hub gave no answer: %s", repo_id, first_line(error))
             self.folder = cached
             return
         self.files = [file.rfilename for file in info.siblings or ()]
@@ -79,6 +79,8 @@ class HubRepo:
             self._download(offered, self.folder.name)
 
     def _download(self, names: list[str], revision: str) -> Path:
+        from huggingface_hub import snapshot_download
+
         try:
             patterns = [glob.escape(name) for name in names]
             return Path(snapshot_download(self.repo_id, revision=revision, allow_patterns=patterns))
@@ -86,6 +88,8 @@ class HubRepo:
             raise self._explain(error) from error
 
     def _explain(self, error: Exception) -> CheckpointError:
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
         if isinstance(error, GatedRepoError):
             return CheckpointError(
                 f"{self.repo_id} is gated. Ask for access on its hub page, then run `hf auth login`."
@@ -95,5 +99,6 @@ class HubRepo:
                 f"{self.repo_id!r} is neither a folder nor a model on the hub. "
                 "Check the spelling; for a private model, run `hf auth login`."
             )
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return CheckpointError(f"{self.repo_id!r} is not a folder, and cannot be downloaded from the hub: {cause}")
+        return CheckpointError(
+            f"{self.repo_id!r} is not a folder, and cannot be downloaded from the hub: {first_line(error)}"
+        )

@@ -9,7 +9,7 @@ from typing import Any
 
 from model_executor.layers.pooling import ACTIVATIONS
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.loaders.files import path_inside, read_json_object
+from model_executor.types.checkpoint_file import path_inside, read_json_object
 from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import DenseConfig, ModelConfig, PoolingConfig
 
@@ -25,7 +25,7 @@ def read_pooling_config(checkpoint: Checkpoint, model: ModelConfig) -> PoolingCo
     _require(text, text_path, "transformer_task", "feature-extraction", "sequence-classification")
     for key in _OTHER_INPUTS:
         _require(text, text_path, key, {})
-    if "message" in (text.get("modality_config") or ()):
+    if isinstance(modalities := text.get("modality_config"), dict) and "message" in modalities:
         raise CheckpointError(f"{text_path} sends texts through a chat template ('message'): not implemented.")
     prompts, name = general.get("prompts") or {}, general.get("default_prompt_name")
     prompt = "" if name is None else prompts.get(str(name)) if isinstance(prompts, dict) else None

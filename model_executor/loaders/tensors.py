@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_executor.layers.weight_map import as_weight
-from model_executor.loaders.files import path_inside, read_json_object, require_content
+from model_executor.types.checkpoint_file import path_inside, read_json_object, read_start
 from model_executor.types.errors import CheckpointError
 
 _SINGLE = "model.safetensors"
@@ -46,19 +46,14 @@ class SafetensorsSource(TensorSource):
         self._shard_of: dict[str, Path] = {}
         shards = shard_names(folder)
         for shard in shards:
-            self._add_shard(folder / shard)
+            with _open_shard(path := folder / shard) as file:
+                for name in file.keys():  # noqa: SIM118  It is no dict.
+                    if self._shard_of.setdefault(name, path) != path:
+                        raise CheckpointError(f"{name} is in two shards, {self._shard_of[name]} and {path.name}.")
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
         for name, shard in _read_index(folder).items():
             if shard in shards and self._shard_of.get(name) != folder / shard:
                 raise CheckpointError(f"{folder / _INDEX} is stale: it puts {name} in {shard}, which does not hold it.")
-
-    def _add_shard(self, path: Path) -> None:
-        with _open_shard(path) as shard:
-            names = shard.keys()
-            for name in names:
-                if name in self._shard_of:
-                    raise CheckpointError(f"{name} is in two shards, {self._shard_of[name]} and {path.name}.")
-                self._shard_of[name] = path
-                self.shapes[name] = tuple(shard.get_slice(name).get_shape())
 
     def read_stored(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         by_shard = defaultdict(list)
@@ -119,7 +114,8 @@ def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]
 def tensor_names(folder: Path) -> Collection[str]:
     """From the index or the headers that the folder holds. Empty where it has neither, whole and readable."""
     try:
-        return _read_index(folder) or SafetensorsSource(folder).shapes
+        index = {} if (folder / _SINGLE).exists() else _read_index(folder)
+        return index or SafetensorsSource(folder).shapes
     except CheckpointError:
         return ()
 
@@ -127,7 +123,7 @@ def tensor_names(folder: Path) -> Collection[str]:
 def _read_index(folder: Path) -> dict[str, str]:
     """Each tensor's shard. Empty if there is no index."""
     path = folder / _INDEX
-    if not path.exists():
+    if not os.path.lexists(path):
         return {}
     weight_map = read_json_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(s, str) for s in weight_map.values()):
@@ -139,9 +135,9 @@ def _read_index(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def _open_shard(path: Path) -> Iterator[Any]:
-    if not os.path.isfile(path):
+    if not os.path.lexists(path):
         raise CheckpointError(f"The shard {path} is missing. Download it again, or replace {_INDEX} if that is stale.")
-    require_content(path)
+    read_start(path)
     try:
         with safe_open(path, framework="pt") as shard:
             yield shard

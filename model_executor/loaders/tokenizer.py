@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import codecs
+import glob
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from model_executor.loaders.files import read_json_object, require_content
+from model_executor.types.checkpoint_file import read_json_object, read_start, read_text
 from model_executor.types.errors import CheckpointError
+from model_executor.types.text_file import encoding_of
+from model_executor.types.values import first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,42 +28,78 @@ _VOCABULARIES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_SETTINGS, *_TEMPLATES)
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
     """None where the folder has no vocabulary."""
-    vocabulary = next((folder / name for name in _VOCABULARIES if (folder / name).exists()), None)
+    vocabulary = next((name for name in _VOCABULARIES if os.path.lexists(folder / name)), None)
     if vocabulary is None:
         return None
-    require_content(vocabulary)
-    config = read_json_object(folder / "tokenizer_config.json")
-    try:
-        tokenizer = _load(vocabulary, config)
-    except Exception as error:  # tokenizers raises bare Exceptions, and transformers whatever a bad file leads to
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"Cannot load the tokenizer from {vocabulary}: {cause}") from error
+    settings = {name: read_json_object(folder / name) for name in ("config.json", *_SETTINGS)}
+    with _in_plain_utf8(folder, vocabulary) as source:
+        try:
+            tokenizer = _load(source / vocabulary, settings["tokenizer_config.json"], settings["config.json"])
+            tokenizer.encode("")  # Some settings are first used here.
+        except Exception as error:  # tokenizers raises bare Exceptions, and transformers whatever a bad file leads to
+            raise CheckpointError(
+                f"Cannot load the tokenizer from {folder / vocabulary}: {first_line(error)}"
+            ) from error
     _keep_digits(tokenizer)
     if tokenizer.chat_template is None:  # transformers reads this file only for a processor
-        tokenizer.chat_template = read_json_object(folder / "chat_template.json").get("chat_template")
+        tokenizer.chat_template = settings["chat_template.json"].get("chat_template")
     return tokenizer
 
 
-def _load(vocabulary: Path, config: dict[str, Any]) -> Any:
+@contextmanager
+def _in_plain_utf8(folder: Path, vocabulary: str) -> Iterator[Path]:
+    """The folder, or a copy of the tokenizer's files where an editor has saved one in another encoding.
+
+    transformers would take a byte order mark or a Git LFS pointer for a part of the template or the vocabulary.
+    """
+    used = ["config.json", vocabulary, *_SETTINGS, *_TEMPLATES, *["merges.txt"] * (vocabulary == "vocab.json")]
+    starts = {path: read_start(path) for path in _matching(folder, used)}
+    marked = [
+        path
+        for path, start in starts.items()
+        if path.suffix != ".model" and (start.startswith(codecs.BOM_UTF8) or encoding_of(start) != "utf-8-sig")
+    ]
+    if not marked:
+        yield folder
+        return
+    with TemporaryDirectory() as scratch:
+        for path in starts:
+            (copy := scratch / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(read_text(path).encode() if path in marked else path.read_bytes())
+        yield Path(scratch)
+
+
+def _matching(folder: Path, patterns: list[str]) -> list[Path]:
+    """Unlike `Path.glob` in some versions of Python, this finds broken links too."""
+    return [folder / name for pattern in patterns for name in glob.glob(pattern, root_dir=folder)]
+
+
+def _load(vocabulary: Path, config: dict[str, Any], model: dict[str, Any]) -> Any:
     import transformers  # takes seconds, which a model without a tokenizer need not spend
 
-    folder = vocabulary.parent
-    class_name = config.get("tokenizer_class")
-    built_in = hasattr(transformers, class_name.removesuffix("Fast")) if class_name else "auto_map" not in config
+    class_name = config.get("tokenizer_class") or model.get("tokenizer_class") or ""
+    named = getattr(transformers, class_name.removesuffix("Fast"), None)
+    # AutoTokenizer calls whatever has this name, and AutoProcessor, for one, would offer to run the folder's code.
+    if named is not None and not (isinstance(named, type) and issubclass(named, transformers.PreTrainedTokenizerBase)):
+        raise ValueError(f"its tokenizer_class, {class_name}, is not a tokenizer.")
+    built_in = named is not None if class_name else "auto_map" not in config
     if not built_in and vocabulary.name == "tokenizer.json":
-        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        return transformers.PreTrainedTokenizerFast.from_pretrained(vocabulary.parent)
     if not built_in and vocabulary.name == "tokenizer.model":
         return _load_sentencepiece(vocabulary)
     # AutoTokenizer would read config.json through AutoConfig, which refuses some published files.
-    model_type = read_json_object(folder / "config.json").get("model_type", "")
     model_config = transformers.PreTrainedConfig()
-    if model_type in transformers.CONFIG_MAPPING:
+    if (model_type := model.get("model_type", "")) in transformers.CONFIG_MAPPING:
         model_config = transformers.CONFIG_MAPPING[model_type]()
-    return transformers.AutoTokenizer.from_pretrained(folder, config=model_config, trust_remote_code=False)
+    model_config.tokenizer_class = class_name or None
+    return transformers.AutoTokenizer.from_pretrained(vocabulary.parent, config=model_config, trust_remote_code=False)
 
 
 def _load_sentencepiece(path: Path) -> Any:

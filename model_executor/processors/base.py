@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 
@@ -13,21 +15,21 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+@dataclass(eq=False, repr=False)
 class Processor(ABC):
     """Turns a prompt into token ids, media spans, token types and positions. It holds no per-request state."""
 
+    folder: Path
+    config: Mapping[str, Any]  # config.json, in transformers' current spelling
+    tokenizer: PreTrainedTokenizerBase | None
+    max_pixels: int | None  # None takes the checkpoint's
     #: The chat template for checkpoints that ship none.
-    chat_template: str | None = None
+    chat_template: ClassVar[str | None] = None
+    #: The runner's limit on a request's length. Media past it need not be read.
+    max_tokens: float = field(default=math.inf, init=False)
 
-    def __init__(
-        self,
-        folder: Path,
-        config: Mapping[str, Any],
-        tokenizer: PreTrainedTokenizerBase | None,
-        max_pixels: int | None,
-    ) -> None:
-        """`config` is config.json in transformers' current spelling; `max_pixels=None` takes the checkpoint's."""
-        self.folder, self.config, self.tokenizer, self.max_pixels = folder, config, tokenizer, max_pixels
+    def __post_init__(self) -> None:  # noqa: B027  It is optional.
+        """Read the checkpoint's settings."""
 
     @abstractmethod
     def prepare(self, prompt: Prompt, *, add_special_tokens: bool) -> ModelInputs:

@@ -11,6 +11,21 @@ from model_executor.types.errors import RequestError
 from model_executor.types.prompt import Prompt
 
 
+class Room:
+    """Counts one prompt's media as they are read: a small file can make gigabytes of pixels that no request can use."""
+
+    def __init__(self, max_tokens: float) -> None:
+        self._limit, self._taken = max_tokens, 0.0
+
+    def take(self, tokens: float) -> None:
+        self._taken += tokens
+        if self._taken > self._limit:
+            raise RequestError(
+                f"The prompt is too long: its images and videos alone take more than {self._limit} tokens, the most "
+                "in a request. Send fewer, lower max_pixels, or raise max_model_len or kv_cache_tokens."
+            )
+
+
 def media_sources(prompt: Prompt, field: str, ready_field: str) -> Sequence[Any]:
     """`prompt.images` or `prompt.videos`, for which the tensor `ready_field` may stand in."""
     sources = getattr(prompt, field)

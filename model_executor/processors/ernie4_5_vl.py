@@ -1,25 +1,18 @@
 """Lays out ERNIE 4.5 VL's prompts: placeholders, token types and 3-D positions."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from model_executor.processors.base import Processor
-from model_executor.processors.checks import media_sources
+from model_executor.processors.checks import Room, media_sources
 from model_executor.processors.ernie4_5_vl_pixels import ErniePixels, Media
 from model_executor.processors.placeholders import check_embed_ranges, count_error, expanded_starts, find_placeholders
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _CHAT_TEMPLATE = r"""
 {%- set seen = namespace(images=0, videos=0) -%}
@@ -66,16 +59,10 @@ class ErnieProcessor(Processor):
 
     chat_template = _CHAT_TEMPLATE
 
-    def __init__(
-        self,
-        folder: Path,
-        config: Mapping[str, Any],
-        tokenizer: PreTrainedTokenizerBase | None,
-        max_pixels: int | None,
-    ) -> None:
-        self.pixels = ErniePixels(folder, config["vision_config"], max_pixels)
-        super().__init__(folder, config, tokenizer, self.pixels.max_pixels)
-        self.ids: dict[str, int] = {name: config[f"{name}_token_id"] for name in (*_KINDS, *_MARKERS)}
+    def __post_init__(self) -> None:
+        self.pixels = ErniePixels(self.folder, self.config["vision_config"], self.max_pixels)
+        self.max_pixels = self.pixels.max_pixels
+        self.ids: dict[str, int] = {name: self.config[f"{name}_token_id"] for name in (*_KINDS, *_MARKERS)}
         spellings = {f"<|{name.upper()}|>": self.ids[name] for name in _MARKERS}
         for kind in _KINDS:
             spellings[f"<|{kind}@placeholder|>"] = spellings[f"<|{kind.upper()}_PLACEHOLDER|>"] = self.ids[kind]
@@ -83,7 +70,7 @@ class ErnieProcessor(Processor):
         self._cuts = {
             text: token_id
             for text, token_id in spellings.items()
-            if tokenizer is None or tokenizer.encode(text, add_special_tokens=False) != [token_id]
+            if self.tokenizer is None or self.tokenizer.encode(text, add_special_tokens=False) != [token_id]
         }
 
     def prepare(self, prompt: Prompt, *, add_special_tokens: bool) -> ModelInputs:
@@ -146,8 +133,11 @@ class ErnieProcessor(Processor):
             raise RequestError("ERNIE 4.5 VL takes no pixel_attention_mask. Give pixel_values with image_grid_thw.")
         images = self.pixels.from_tensors("image", prompt.pixel_values, prompt.image_grid_thw)
         videos = self.pixels.from_tensors("video", prompt.pixel_values_videos, prompt.video_grid_thw)
-        images += map(self.pixels.from_image, media_sources(prompt, "images", "pixel_values"))
-        videos += map(self.pixels.from_video, media_sources(prompt, "videos", "pixel_values_videos"))
+        room = Room(self.max_tokens)
+        images += (self.pixels.from_image(each, room) for each in media_sources(prompt, "images", "pixel_values"))
+        videos += (
+            self.pixels.from_video(each, room) for each in media_sources(prompt, "videos", "pixel_values_videos")
+        )
         return {"image": images, "video": videos}
 
     def _find_placeholders(

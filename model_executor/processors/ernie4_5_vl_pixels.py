@@ -1,33 +1,31 @@
 """ERNIE 4.5 VL's images and videos as patches: {"pixel_values": [t * h * w, 588], "grid_thw": int64 [3]}."""
 
-import logging
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from einops import rearrange
 from torch import Tensor
-from transformers import Ernie4_5_VLMoeImageProcessorPil
 
-from model_executor.processors.checks import host_tensor, pixel_tensor
-from model_executor.processors.images import read_image
-from model_executor.processors.settings import read_settings
-from model_executor.processors.videos import Sampling, read_video
-from model_executor.types.errors import CheckpointError, ConfigError, RequestError
+from model_executor.processors.checks import Room, host_tensor, pixel_tensor
+from model_executor.processors.settings import checked_settings
+from model_executor.types.errors import ConfigError, RequestError
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:  # Every model imports this module, so Pillow and what needs it are imported on use.
+    from PIL.Image import Image
 
 Media = dict[str, Tensor]
 
 _IMAGE_PIXELS = (3136, 4_842_768)
 _FRAME_PIXELS = (234_416, 937_664)
 _PUBLISHED_MAX_PIXELS = 4_816_896  # in Baidu's files, though Baidu's processor overrides it with the default above
-# Only these are taken from the files: `size` and the class names in the published ones are wrong.
-_PIXEL_SETTINGS = ("image_mean", "image_std", "rescale_factor", "resample")
+_MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_BICUBIC = 3
 _GROUP_PATCHES = 8192  # enough to fill a GPU
 
 
@@ -52,22 +50,19 @@ def fit_size(width: int, height: int, step: int, min_pixels: int, max_pixels: in
 
 
 class ErniePixels:
-    """Makes patches from pictures, and checks those that come ready.
-
-    Each video frame has its time drawn on it, as in training, in the font that the folder ships (Roboto). Without
-    one, Pillow's built-in sans-serif stands in and a warning says so: the model can still read the time, but those
-    pixels differ from the reference's. `draw_on_frames: false` in the folder's video settings turns drawing off.
-    """
+    """Makes patches from pictures, and checks those that come ready."""
 
     def __init__(self, folder: Path, vision_config: Mapping[str, Any], max_pixels: int | None) -> None:
-        self.folder = folder
+        from model_executor.processors.timestamps import Timestamps
+        from model_executor.processors.videos import Sampling
+
         self.patch_size: int = vision_config.get("patch_size", 14)
         self.merge: int = vision_config.get("spatial_merge_size", 2)
         self.temporal_merge: int = vision_config.get("temporal_merge_size", 2)
         self.step = self.patch_size * self.merge  # the side of one token, in pixels
         self.patch_width = 3 * self.patch_size**2
 
-        image, video = read_settings(folder, "image"), read_settings(folder, "video")
+        image, video = checked_settings(folder, "image"), checked_settings(folder, "video")
         if image.get("max_pixels") == _PUBLISHED_MAX_PIXELS:
             del image["max_pixels"]
         self.min_pixels, own_limit = _pixel_limits(image, _IMAGE_PIXELS)
@@ -76,37 +71,38 @@ class ErniePixels:
             raise ConfigError(f"max_pixels is {self.max_pixels}, less than one image token: {self.step**2} pixels.")
         self.min_frame_pixels, frame_limit = _pixel_limits(video, _FRAME_PIXELS)
         self.max_frame_pixels = frame_limit if max_pixels is None else min(frame_limit, max_pixels)
-        self.sampling = Sampling(video.get("fps", 2), video.get("min_frames", 16), video.get("max_frames", 180))
+        least, most = video.get("min_frames", 16), video.get("max_frames", 180)
+        self.sampling = Sampling(video.get("fps", 2), video.get("num_frames", least), video.get("num_frames", most))
         self.max_frames = self.sampling.max_frames + -self.sampling.max_frames % self.temporal_merge
-        self.draw_times: bool = video.get("draw_on_frames", True)
-        self.font_name = Path(video.get("font", "Roboto-Regular.ttf")).name
-        self.processor = Ernie4_5_VLMoeImageProcessorPil(
-            patch_size=self.patch_size,
-            merge_size=self.merge,
-            do_resize=False,
-            **{key: image[key] for key in _PIXEL_SETTINGS if key in image},
-        )
+        self.stamps = Timestamps(folder, video.get("font")) if video.get("draw_on_frames", True) else None
+        self.settings = {"image": image, "video": video or image}  # as in transformers
 
     def token_grid(self, media: Media) -> tuple[int, int, int]:
         """(time, rows, columns) of the tokens that `media` becomes."""
         frames, height, width = media["grid_thw"].tolist()
         return max(frames // self.temporal_merge, 1), height // self.merge, width // self.merge
 
-    def from_image(self, source: object) -> Media:
+    def from_image(self, source: object, room: Room) -> Media:
+        from model_executor.processors.images import read_image
+
         image = read_image(source)
         size = fit_size(*image.size, self.step, self.min_pixels, self.max_pixels)
-        return self._patchify([image.resize(size, self.processor.resample)])
+        room.take(math.prod(size) / self.step**2)
+        return self._patchify("image", [image.resize(size, self.settings["image"].get("resample", _BICUBIC))])
 
-    def from_video(self, source: object) -> Media:
+    def from_video(self, source: object, room: Room) -> Media:
         """All frames take the size of the first, and an odd count repeats the last."""
-        frames: list[Image.Image] = []
+        from model_executor.processors.videos import read_video
+
+        frames: list[Image] = []
         for frame, seconds in read_video(source, self.sampling):
             if not frames:
                 size = fit_size(*frame.size, self.step, self.min_frame_pixels, self.max_frame_pixels)
-            if self.draw_times:
-                self._draw_time(frame, seconds)
-            frames.append(frame.resize(size, self.processor.resample))
-        return self._patchify(frames + frames[-1:] * (-len(frames) % self.temporal_merge))
+            room.take(math.prod(size) / self.step**2 / self.temporal_merge)
+            if self.stamps is not None:
+                self.stamps.draw(frame, seconds)
+            frames.append(frame.resize(size, self.settings["video"].get("resample", _BICUBIC)))
+        return self._patchify("video", frames + frames[-1:] * (-len(frames) % self.temporal_merge))
 
     def from_tensors(self, kind: str, pixel_values: Any, grid_thw: Any) -> list[Media]:
         """Cuts the tensors of transformers' processor into one view for each "image" or "video"."""
@@ -144,12 +140,16 @@ class ErniePixels:
         video = self.max_frame_pixels // self.step**2 * (self.max_frames // self.temporal_merge)
         return max(self.max_pixels // self.step**2, video)
 
-    def _patchify(self, frames: list[Image.Image]) -> Media:
+    def _patchify(self, kind: str, frames: list[Image]) -> Media:
         grid = [len(frames), frames[0].height // self.patch_size, frames[0].width // self.patch_size]
-        pixels = np.empty((grid[0], grid[1] * grid[2], self.patch_width), np.float32)
-        for index, frame in enumerate(frames):  # one by one: the processor holds several copies of its input
-            pixels[index] = self.processor(frame)["pixel_values"]
-        return {"pixel_values": torch.from_numpy(pixels).flatten(0, 1), "grid_thw": torch.tensor(grid)}
+        sizes = {"a": self.merge, "b": self.merge, "y": self.patch_size, "x": self.patch_size}
+        pixels = np.empty((grid[0], grid[1] * grid[2], 3, self.patch_size**2), np.float32)
+        levels = _levels(self.settings[kind])
+        for index, frame in enumerate(frames):
+            planes = rearrange(np.asarray(frame), "(h a y) (w b x) c -> c (h w a b) (y x)", **sizes)
+            for channel, plane in enumerate(planes):
+                pixels[index, :, channel] = levels[channel].take(plane)
+        return {"pixel_values": torch.from_numpy(pixels).view(-1, self.patch_width), "grid_thw": torch.tensor(grid)}
 
     def _count_patches(self, kind: str, frames: int, height: int, width: int) -> int:
         what = f"{kind}_grid_thw holds {[frames, height, width]}"
@@ -167,31 +167,17 @@ class ErniePixels:
             )
         return frames * height * width
 
-    def _draw_time(self, frame: Image.Image, seconds: float) -> None:
-        size = max(min(frame.size) // 10, 1)
-        try:
-            font = ImageFont.truetype(self._font_file, size) if self._font_file else ImageFont.load_default(size)
-        except OSError as error:
-            raise CheckpointError(f"The font {self._font_file} cannot be read: {error}.") from error
-        text = f"time: {int(seconds // 3600):02d}:{int(seconds % 3600 // 60):02d}:{seconds % 60:05.2f}"
-        ImageDraw.Draw(frame).text((0, 0), text, "black", font, stroke_width=size // 10, stroke_fill="white")
 
-    @cached_property
-    def _font_file(self) -> Path | None:
-        for path in (self.folder / self.font_name, *sorted(self.folder.glob("*.ttf"))):
-            if path.is_file():
-                return path
-        logger.warning(
-            "%s has no %s, so times are drawn on video frames in Pillow's built-in font. "
-            "Put the font there to get the pixels the model was trained on.",
-            self.folder,
-            self.font_name,
-        )
-        return None
+def _levels(settings: Mapping[str, Any]) -> np.ndarray:
+    """[3, 256]: what each 8-bit value becomes, rounded as transformers rounds it."""
+    scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
+    mean, std = np.array([settings.get("image_mean", _MEAN), settings.get("image_std", _STD)], np.float32)[..., None]
+    return (levels - mean) / std if settings.get("do_normalize", True) else levels
 
 
 def _pixel_limits(settings: Mapping[str, Any], default: tuple[int, int]) -> tuple[int, int]:
-    size = settings["size"] if isinstance(settings.get("size"), dict) else {}
+    size = settings.get("size", {})  # The published files give a height and a width, which nothing uses.
     return (
         size.get("shortest_edge") or settings.get("min_pixels", default[0]),
         size.get("longest_edge") or settings.get("max_pixels", default[1]),

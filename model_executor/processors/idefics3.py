@@ -1,32 +1,20 @@
 """Lays out prompts for Idefics3 (SmolVLM), which sees an image as a grid of tiles and then once as a whole."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# By its full path: transformers 5.17 wrongly asks for torchvision when this name is taken from the top level.
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-
 from model_executor.processors.base import Processor
-from model_executor.processors.checks import host_tensor, media_sources, pixel_tensor
-from model_executor.processors.images import read_image
+from model_executor.processors.checks import Room, host_tensor, media_sources, pixel_tensor
 from model_executor.processors.placeholders import check_embed_ranges, count_error, expanded_starts, find_placeholders
-from model_executor.processors.settings import read_settings
+from model_executor.processors.settings import checked_settings
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 _AROUND = "<fake_token_around_image>"
-_PIXEL_SETTINGS = ("image_mean", "image_std", "rescale_factor", "resample", "do_image_splitting")
+_PIXEL_SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", "resample")
 
 
 class Idefics3Processor(Processor):
@@ -36,21 +24,18 @@ class Idefics3Processor(Processor):
     until the grid of tiles has no more pixels, or is a single tile.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        config: Mapping[str, Any],
-        tokenizer: PreTrainedTokenizerBase | None,
-        max_pixels: int | None,
-    ) -> None:
-        super().__init__(folder, config, tokenizer, max_pixels)
-        vision, settings = config["vision_config"], read_settings(folder, "image")
-        self.image_id: int = config["image_token_id"]
+    def __post_init__(self) -> None:
+        # Slow to import. By its full path, since transformers 5.17 asks for torchvision when it is taken from the top.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        vision, settings = self.config["vision_config"], checked_settings(self.folder, "image")
+        self.image_id: int = self.config["image_token_id"]
         self.tile: int = settings.get("max_image_size", {}).get("longest_edge") or vision["image_size"]
         self.longest_edge: int = settings.get("size", {}).get("longest_edge") or 4 * self.tile
-        self.tile_tokens: int = (self.tile // vision["patch_size"] // config["scale_factor"]) ** 2
+        self.tile_tokens: int = (self.tile // vision["patch_size"] // self.config["scale_factor"]) ** 2
         self.processor = Idefics3ImageProcessorPil(
             max_image_size={"longest_edge": self.tile},
+            do_image_splitting=settings.get("do_image_splitting", True),
             **{key: settings[key] for key in _PIXEL_SETTINGS if key in settings},
         )
 
@@ -62,11 +47,12 @@ class Idefics3Processor(Processor):
             raise RequestError("Idefics3 models take no image_grid_thw. Give pixel_values [tiles, 3, height, width].")
         given = prompt.token_ids if prompt.text is None else self._encode(prompt.text, add_special_tokens)
         ids = np.asarray(given, dtype=np.int64)
-        sources = media_sources(prompt, "images", "pixel_values")
         tiles = self._ready_tiles(prompt)
         grids = [(0, 0)] * len(tiles)  # ready tiles do not say how they lay, so each can only stand for a whole image
-        for source in sources:
+        room = Room(self.max_tokens)
+        for source in media_sources(prompt, "images", "pixel_values"):
             pixels, grid = self._split(source)
+            room.take(len(pixels) * self.tile_tokens)
             tiles += [{"pixel_values": tile} for tile in pixels]
             grids.append(grid)
 
@@ -121,6 +107,8 @@ class Idefics3Processor(Processor):
 
     def _split(self, source: object) -> tuple[Tensor, tuple[int, int]]:
         """Tiles [n, 3, side, side], the whole image last, and their (rows, columns): (0, 0) if it is the only one."""
+        from model_executor.processors.images import read_image
+
         image = read_image(source)
         output = self.processor.preprocess(
             [image],

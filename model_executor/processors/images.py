@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from model_executor.processors.sources import ENCODED, describe, open_source
 from model_executor.types.errors import RequestError
@@ -15,16 +15,6 @@ MAX_SIDE = 65_535
 
 # Not all that Pillow knows: it reads EPS by running Ghostscript. HEIF needs a plugin that the user has registered.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
-
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def read_image(source: object) -> Image.Image:
@@ -74,12 +64,12 @@ def _from_array(array: np.ndarray) -> Image.Image:
 def _decode(image: Image.Image, name: str) -> Image.Image:
     check_size(*image.size, name)  # only the header has been read so far
     image.load()  # before the orientation is read: Pillow turns a TIFF as it loads, and drops the tag
-    turn = None
-    with suppress(Exception):  # damaged metadata does not spoil the pixels
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     rgb = _to_rgb(image)
     rgb.info = {}  # or whoever reads the result would turn it again
-    return rgb if turn is None else rgb.transpose(turn)
+    with suppress(Exception):  # damaged metadata does not spoil the pixels
+        rgb.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    ImageOps.exif_transpose(rgb, in_place=True)
+    return rgb
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -12,7 +12,7 @@ from model_executor.types.prompt import Prompt
 def find_placeholders(prompt: Prompt, ids: NDArray[np.int64], token_id: int) -> NDArray[np.int64]:
     """Where `token_id` waits for media: not inside `embed_ranges`, whose rows the user brings."""
     places = np.flatnonzero(ids == token_id)
-    for start, end in _embed_ranges(prompt):
+    for start, end in prompt.embed_ranges or ():
         places = places[(places < start) | (places >= end)]
     return places
 
@@ -37,12 +37,5 @@ def count_error(kind: str, placeholders: int, items: int, tokens: int, spelling:
 
 def check_embed_ranges(prompt: Prompt, first_expanded: int) -> None:
     """Expanding the placeholder at `first_expanded` moves every later token from under its range."""
-    if any(end > first_expanded for _, end in _embed_ranges(prompt)):
+    if any(end > first_expanded for _, end in prompt.embed_ranges or ()):
         raise RequestError("With embed_ranges after an image or video, give token_ids with its placeholders expanded.")
-
-
-def _embed_ranges(prompt: Prompt) -> list[tuple[int, int]]:
-    try:
-        return [] if prompt.embed_ranges is None else [(int(start), int(end)) for start, end in prompt.embed_ranges]
-    except (TypeError, ValueError) as error:
-        raise RequestError("embed_ranges must be a list of (start, end) pairs.") from error

@@ -1,27 +1,61 @@
 """Finds a checkpoint's preprocessing settings, wherever its version of transformers put them."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from model_executor.types.checkpoint_file import read_json_object
 from model_executor.types.errors import CheckpointError
+from model_executor.types.values import BadValue, Check, boolean, brief, number, whole
 
 _OWN_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 
 
+def _each_channel(check: Check) -> Check:
+    return lambda value: [*map(check, value)] if isinstance(value, list) and len(value) == 3 else [check(value)] * 3
+
+
+def _sizes(value: Any) -> dict[str, int]:
+    """Older files give a bare number, which says nothing of the edges."""
+    return {key: whole(1)(size) for key, size in value.items() if size is not None} if isinstance(value, dict) else {}
+
+
+def _only(*implemented: object) -> Check:
+    def check(value: Any) -> Any:
+        if value not in implemented:
+            raise BadValue(f"{' or '.join(map(str, implemented))}: nothing else is implemented.")
+        return value
+
+    return check
+
+
+_CHECKS: dict[str, Check] = {
+    "image_mean": _each_channel(number(-1e6)),
+    "image_std": _each_channel(number(0, above=True)),
+    "resample": _only(*range(6)),
+    "font": str,
+    **dict.fromkeys(("size", "max_image_size"), _sizes),
+    **dict.fromkeys(("rescale_factor", "fps"), number(0, above=True)),
+    **dict.fromkeys(("min_pixels", "min_frames"), whole(0)),
+    **dict.fromkeys(("max_pixels", "max_frames", "num_frames"), whole(1)),
+    **dict.fromkeys(("do_rescale", "do_normalize", "do_image_splitting", "draw_on_frames"), boolean),
+    **dict.fromkeys(("do_resize", "do_sample_frames"), _only(True)),
+}
+
+
 def read_settings(folder: Path, kind: str) -> dict[str, Any]:
     """The settings for "image" or "video" without those that are null; empty if the folder has none."""
-    settings = _read(folder / "processor_config.json").get(f"{kind}_processor") or _read(folder / _OWN_FILES[kind])
+    nested = read_json_object(folder / "processor_config.json").get(f"{kind}_processor")
+    settings = nested if nested and isinstance(nested, dict) else read_json_object(folder / _OWN_FILES[kind])
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} cannot be read: {error}") from error
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} must hold a JSON object.")
+def checked_settings(folder: Path, kind: str) -> dict[str, Any]:
+    """Those of them that the built-in processors use. A bad one fails here, and not with the first picture."""
+    settings = {key: value for key, value in read_settings(folder, kind).items() if key in _CHECKS}
+    for key, value in settings.items():
+        try:
+            settings[key] = _CHECKS[key](value)
+        except BadValue as wanted:
+            problem = f"{key} is {brief(value)}, but must be {wanted}"
+            raise CheckpointError(f"The {kind} processor's settings in {folder}: {problem}") from None
     return settings

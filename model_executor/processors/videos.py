@@ -16,8 +16,9 @@ from model_executor.types.errors import RequestError
 if TYPE_CHECKING:
     from av.container import InputContainer
 
-# A file is decoded from end to end, so this hard cap bounds the time it takes: an hour at 30 frames a second.
+# A file is decoded from end to end, so these hard caps bound the time it takes: an hour of 1080p at 30 frames a second.
 MAX_FRAMES = 108_000
+MAX_TOTAL_PIXELS = MAX_FRAMES * 1920 * 1080
 # The rate of frames that come without one, as transformers assumes.
 ASSUMED_FPS = 24.0
 # FFmpeg's names for containers that hold their own data. Playlists (hls, dash, concat) are left out on purpose.
@@ -103,7 +104,8 @@ def _measure(container: InputContainer, name: str) -> tuple[int, float]:
     if not container.streams.video or container.streams.video[0].codec_context is None:
         raise RequestError(f"The {name} is truncated, or has no video stream in a known codec.")
     stream = container.streams.video[0]
-    check_size(stream.codec_context.width, stream.codec_context.height, name)
+    width, height = stream.codec_context.width, stream.codec_context.height
+    check_size(width, height, name)
     stored, shown, reached = 0, 0, 0.0
     for packet in container.demux():  # all streams, as the sound may outlast the picture
         if packet.pts is not None and packet.time_base:
@@ -113,8 +115,7 @@ def _measure(container: InputContainer, name: str) -> tuple[int, float]:
                 raise RequestError(f"The {name} is damaged or truncated at frame {stored}.")
             stored += 1
             shown += not packet.is_discard  # a trimmed clip keeps earlier frames, only to decode from
-        if stored > MAX_FRAMES:
-            raise RequestError(f"The {name} is past the hard cap of {MAX_FRAMES:,} frames. Cut it shorter.")
+        _check_length(stored, stored * width * height, name)
     # FFmpeg takes a cut between packets for the end. These two containers state their length; for others it guesses.
     stated = (container.duration or 0) / 1e6 if container.format.name.startswith(("mov", "matroska")) else 0
     if reached + 1 < 0.95 * stated:
@@ -124,11 +125,20 @@ def _measure(container: InputContainer, name: str) -> tuple[int, float]:
     return shown, float(stream.average_rate or stream.guessed_rate or ASSUMED_FPS)
 
 
+def _check_length(frames: int, pixels: int, name: str) -> None:
+    if frames > MAX_FRAMES or pixels > MAX_TOTAL_PIXELS:
+        raise RequestError(
+            f"The {name} is past the hard cap of {MAX_FRAMES:,} frames, or {MAX_TOTAL_PIXELS:,} pixels in all. "
+            "Cut it shorter, or scale it down."
+        )
+
+
 def _decode(container: InputContainer, indices: list[int], rate: float, name: str) -> Iterator[Frame]:
     stream = container.streams.video[0]
     stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # frames may outgrow the header's size
-    wanted, origin = set(indices), None
+    wanted, origin, pixels = set(indices), None, 0
     for index, frame in enumerate(container.decode(stream)):
+        _check_length(index + 1, pixels := pixels + frame.width * frame.height, name)
         seconds = index / rate if frame.time is None else frame.time
         origin = seconds if origin is None else origin
         if index in wanted:

@@ -1,7 +1,9 @@
 """Text files as editors and shells save them."""
 
 import codecs
+import json
 import re
+from typing import Any
 
 
 def encoding_of(start: bytes) -> str:
@@ -18,3 +20,19 @@ def encoding_of(start: bytes) -> str:
 def decode_text(data: bytes) -> str:
     """Decode a whole file, and end its lines with "\\n". Raises `UnicodeError`."""
     return re.sub(r"\r\n?", "\n", data.decode(encoding_of(data[:4])))
+
+
+def parse_json(text: str) -> Any:
+    """Raises `ValueError`, also for a key with two values, of which `json.loads` would keep the last."""
+    try:
+        return json.loads(text, object_pairs_hook=_unambiguous)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    for key, value in pairs:
+        if value is not values[key] and value != values[key]:
+            raise ValueError(f"the key {key!r} is given twice")
+    return values

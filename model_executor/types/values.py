@@ -36,6 +36,11 @@ def brief(value: object) -> str:
     return _brief.repr(value)
 
 
+def first_line(error: Exception) -> str:
+    """What another library's error says, short enough for a message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def check_fields(instance: Any, error: type[ModelExecutorError]) -> None:
     """Pass each field of a frozen dataclass through the check in its metadata, and keep the result."""
     for spec in fields(instance):
