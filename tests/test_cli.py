@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from model_executor import Runner, SamplingParams
 from model_executor.cli import COMMANDS, _parse, main
 from model_executor.cli.options import settings_of
+from tests import tiny_vl
 from tests.tiny_text import with_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -119,9 +121,11 @@ def test_a_model_without_a_template_continues_the_text(cli, says, saved, tmp_pat
         (["Hi", "--warmup", "maybe"], "true or false"),
         (["Hi", "--image", "cat.png"], "only text"),
         (["Hi", "--max-model-len", "8"], "too long"),
-        (["Hi", "--sampling", json.dumps({"logit_bias": dict.fromkeys(range(256), "-inf")})], "every token is banned"),
+        (["Hi", "--sampling", json.dumps({"logit_bias": dict.fromkeys(range(256), "-inf")})], "token is banned"),
         (["--input", "absent.jsonl"], "Cannot read absent.jsonl"),
         (["--input", "absent.jsonl", "--output", "."], "folder"),
+        (["--input", "~absent.jsonl", "--output", "~out.jsonl"], "Cannot read ~absent.jsonl"),
+        (["--input", "-", "--output", "a" * 300], "name too long"),
     ],
 )
 def test_a_mistake_exits_with_2_and_its_cause(cli, arguments, cause):
@@ -138,7 +142,7 @@ def test_a_closed_pipe_is_quiet(folder):
 
 def test_chat_keeps_the_history_but_not_failed_turns(cli, says):
     typed = f"Hi\n\n{'long' * 300}\n/image cat.png\nLook\nMore\n/clear\nHi\n/exit\nunread\n"
-    status, out, err = cli("chat", "--system", "S", stdin=typed.encode())
+    status, out, err = cli("chat", "--system", "S", stdin=typed.encode("utf-16"))
     history = "<s>system:S</s>" + asked("Hi")
     first = says(history)
     assert out == f"{first}\n{says(history + first + '</s>' + asked('More'))}\n{first}\n"
@@ -152,7 +156,7 @@ def test_batch(cli, says, encoding):
         "A bare string",
         {"messages": [{"role": "user", "content": "Hi"}], "logprobs": 2, "prompt_logprobs": 0},
         {"prompt": [5, 6, 7]},
-        {"prompt": "Hi", "max_new_tokens": 1},
+        {"ID": 5.0, "Prompt": "Hi", "max-new-tokens": "1"},
     ]
     Path("in.jsonl").write_bytes("\r\n\r\n".join(json.dumps(x, ensure_ascii=False) for x in lines).encode(encoding))
     assert cli("run", "--input", "in.jsonl", "--output", "new/out.jsonl")[:2] == (0, "")
@@ -160,6 +164,7 @@ def test_batch(cli, says, encoding):
     assert list(results) == [9, 1, 3, 5, 7]
     expected = map(says, (asked("Héllo"), asked("A bare string"), asked("Hi"), [5, 6, 7]))
     assert [results[number]["text"] for number in (1, 3, 5, 7)] == list(expected)
+    assert (results[9]["id"], len(results[9]["token_ids"])) == (5, 1)
     assert results[1]["id"] == "é" and len(results[5]["logprobs"]) == 9 and results[5]["prompt_logprobs"][0] is None
 
 
@@ -173,6 +178,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_go_on(cli, says):
         b'{"prompt": [999]}': "out of range",
         b'{"promt": "Hi"}': "Did you mean 'prompt'",
         b'{"prompt": "a", "prompt": "b"}': "twice",
+        b'{"prompt": "a", "Prompt": "b"}': "twice",
+        b"[" * 10**6: "nested too deeply",
         b'{"prompt": "Hi", "top_p": 7}': "top_p",
         b'{"prompt": "Hi", "images": "a.png"}': "list of paths",
         b'{"prompt": "Hi", "images": ["' + b"a" * 5000 + b'"]}': "only text",
@@ -188,22 +195,38 @@ def test_bad_lines_are_reported_by_number_and_the_rest_go_on(cli, says):
     assert [results[number]["text"] for number in (1, len(bad) + 2)] == [says(asked("first")), says(asked("last"))]
 
 
+def test_pictures_are_looked_for_beside_the_input_file(cli, tmp_path):
+    tiny_vl.build().save_pretrained(tmp_path / "raw")
+    image = "<|IMAGE_START|><|image@placeholder|><|IMAGE_END|>"
+    config = with_tokenizer(tmp_path / "raw", tmp_path / "vl", template=image)
+    Path("job").mkdir()
+    Image.new("RGB", (56, 56), "red").save("job/a.png")
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
+    lines = {"prompt": "Hi", "images": ["a.png"]}, {"messages": [message]}
+    Path("job/in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    status, out, _ = cli("run", "--input", "job/in.jsonl", config=config)
+    assert status == 0 and [result["prompt_tokens"] for result in records(out).values()] == [6, 6]
+
+
 def test_resuming_keeps_answers_and_redoes_failures_and_half_a_line(cli, says):
     source, output, arguments = Path("in.jsonl"), Path("out.jsonl"), ("--input", "in.jsonl", "--output", "out.jsonl")
     source.write_text('"a"\n{broken\n"c"\n"d"\n')
     assert cli("run", *arguments, "--max-new-tokens", "2")[0] == 2
     output.write_bytes(output.read_bytes()[:-9])
     source.write_text('"a"\n"b"\n"c"\n"d"\n"e"\n')
-    assert cli("run", *arguments)[0] == 0
+    output.chmod(0o600)
+    assert cli("run", *arguments)[0] == 0 and output.stat().st_mode & 0o777 == 0o600
     results = records(output.read_text("utf-8"))
     assert {number: len(result["token_ids"]) for number, result in results.items()} == {1: 2, 2: 9, 3: 2, 4: 9, 5: 9}
     assert results[2]["text"] == says(asked("b"))
 
     before = output.read_bytes()
+    Path("odd.jsonl").write_text('{"line": "1", "checksum": 1}\n')
     source.write_text('"other"\n')
     for refused, cause in [
         (arguments, "answers another line 1"),
         (("--input", "out.jsonl", "--output", "in.jsonl"), "something else than results"),
+        (("--input", "in.jsonl", "--output", "odd.jsonl"), "something else than results"),
         (("--input", "in.jsonl", "--output", "./in.jsonl", "--overwrite"), "the same file"),
     ]:
         status, _, err = cli("run", *refused)

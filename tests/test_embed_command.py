@@ -148,6 +148,8 @@ def test_a_bad_line_is_named_and_the_old_output_stays(name, content, message, co
     ("arguments", "message"),
     [
         (("absent.txt", "out.npy"), "Cannot read absent.txt"),
+        (("~absent.txt", "~out.npy"), "Cannot read ~absent.txt"),
+        (("in.txt", "a" * 300 + ".npy"), "name too long"),
         (("in.txt", "out.pt"), "must end in one of .npy"),
         (("a.jsonl", "./a.jsonl"), "would replace the input"),
         (("in.txt", "in.txt/out.npy"), "Cannot write in.txt/out.npy"),
@@ -158,6 +160,13 @@ def test_bad_arguments(arguments, message, command, tmp_path, capsys):
     assert command(*arguments) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in.txt"]
+
+
+def test_a_line_past_the_limit_is_refused_unread(command, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("model_executor.cli.files.MAX_LINE", 100)
+    (tmp_path / "a.txt").write_bytes(b"w5\n" + b"w" * 100 + b"\xff")
+    assert command("a.txt", "out.npy") == 2
+    assert "line 2: it is longer than the limit of 100 characters" in capsys.readouterr().err
 
 
 def test_standard_input_in_a_process_of_its_own(model, tmp_path):

@@ -11,6 +11,7 @@ import torch
 from model_executor.types.errors import ConfigError
 from model_executor.types.params import Sampling, SamplingParams, resolve_sampling
 from model_executor.types.settings import Settings, load_settings
+from model_executor.types.settings_file import MAX_BYTES, MAX_DEPTH
 
 
 @pytest.fixture
@@ -40,6 +41,7 @@ def test_encodings(load, encoding, newline):
         ("gpu_memory_utilization", ["1e-5", ".00001"], 1e-5),
         ("dtype", ["bf16", "torch.bfloat16", "BFloat16"], "bfloat16"),
         ("plugins", ["[a.b, c]", "a.b, c"], ("a.b", "c")),
+        ("plugins", ["[&a b, *a]"], ("b", "b")),
         ("quantization", ["none", "{linear: none, kv-cache: None}"], {}),
         ("sampling", ["{stop: [no], top-p: 1e-5}"], SamplingParams(stop="no", top_p=1e-5)),
         ("sampling", ["{logit_bias: {5: -.inf}}"], SamplingParams(logit_bias={5: -math.inf})),
@@ -87,6 +89,8 @@ def test_overrides_win_and_merge(load):
         ("---\nwarmup: true", "more than one YAML document"),
         ("plugins: !!python/name:os.getcwd", "tags"),
         ("a: &a [x, x]\nb: [*a, *a]", "single value"),
+        ("a: &a x\nb: &a [x]\nc: *a", "single value"),
+        pytest.param(f"plugins: [&a {'x' * 30_000}{', *a' * 40}]", "aliases may repeat", id="aliases"),
         pytest.param("plugins: " + "[" * 30_000, "levels deep", id="deep"),
         pytest.param("#" * 70_000, "larger than 64 KiB", id="large"),
     ],
@@ -120,4 +124,5 @@ def test_reference_page_lists_every_key_with_its_default(load):
     assert load("\n".join(f"{key}: {value}" for key, value in settings.items()), model="a/b") == Settings("a/b")
     defaults = "".join(f"\n  {key}: {value}" for key, value in sampling.items())
     assert resolve_sampling(load(f"model: a/b\nsampling:{defaults}").sampling) == Sampling()
+    assert f"at most {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels deep" in page
     assert load(page.split("```yaml")[1].split("```")[0]).max_model_len == 32768

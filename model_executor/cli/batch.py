@@ -7,7 +7,6 @@ import math
 import os
 import sys
 import zlib
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields
@@ -16,11 +15,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tqdm import tqdm
 
-from model_executor.cli.files import parse_json_line, read_lines, written_whole
+from model_executor.cli.files import can_be_read_twice, parse_json_line, read_lines, same_file, written_whole
+from model_executor.processors.messages import split_media
 from model_executor.types.errors import ConfigError, RequestError, suggest
 from model_executor.types.params import SamplingParams
 from model_executor.types.prompt import Prompt
 from model_executor.types.results import Logprobs, Result
+from model_executor.types.settings import sampling_from
+from model_executor.types.values import brief, is_whole
 
 if TYPE_CHECKING:
     from model_executor.engine.api import Runner
@@ -31,31 +33,27 @@ Record = dict[str, Any]
 _OPTIONS = {spec.name for spec in fields(SamplingParams)} - {"logits_processor", "return_hidden_states"}
 _KEYS = {"id", "prompt", "messages", "images", *_OPTIONS}
 _RECORD_START = b'{"line": '
-_MAX_LINES = 10**9
 
 
 class Batch:
-    """Holds only the running requests, and when resuming four bytes for each line that is already answered."""
+    """Holds only the running requests, and when resuming a checksum of each line that is already answered."""
 
     def __init__(self, source: str, output: str | None, overwrite: bool) -> None:
-        self._source = source if source == "-" else os.path.expanduser(source)
-        self._output = None if output in (None, "-") else Path(output).expanduser()
-        self._checksums = array("I")  # by line number; 0 for a line without an answer
+        self._source = source
+        self._output = None if output is None or output == "-" else Path(os.path.expanduser(output))
+        self._checksums = dict[int, int]()  # of the answered lines, by number
         self._failed = 0
-        self._rereadable = source != "-" and (os.path.isfile(self._source) or not os.path.exists(self._source))
-        if self._output is not None and self._output.is_dir():
+        if self._output is not None and os.path.isdir(self._output):
             raise ConfigError(f"--output must name a file, but {output} is a folder.")
-        if self._output is not None and self._output.is_file():
-            if os.path.isfile(self._source) and self._output.samefile(self._source):
+        if self._output is not None and os.path.isfile(self._output):
+            if source != "-" and same_file(source, str(self._output)):
                 raise ConfigError("--input and --output are the same file.")
-            for number, checksum, _ in () if overwrite else _answers(self._output):
-                self._checksums.frombytes(bytes(4 * max(number + 1 - len(self._checksums), 0)))
-                self._checksums[number] = checksum
-        self._total = sum(1 for _ in self._open_lines()) if self._rereadable else None
+            if not overwrite:
+                self._checksums = {number: checksum for number, checksum, _ in _answers(self._output)}
+        self._total = sum(1 for _ in self._open_lines()) if can_be_read_twice(source) else None
 
     def run(self, runner: Runner, phrase: Phrase) -> None:
-        done = len(self._checksums) - self._checksums.count(0)
-        if done:
+        if done := len(self._checksums):
             print(f"Resuming: {self._output} already answers {done} lines.", file=sys.stderr)
         total = None if self._total is None else done + self._total
         with self._opened_output() as file, tqdm(total=total, initial=done, unit=" lines", disable=None) as bar:
@@ -78,7 +76,7 @@ class Batch:
     def _open_lines(self) -> Iterator[tuple[int, str]]:
         """The lines that have no answer yet."""
         for number, line in read_lines(self._source, checked=False):
-            known = self._checksums[number] if number < len(self._checksums) else 0
+            known = self._checksums.get(number)
             if known and known != _checksum(line):
                 raise ConfigError(
                     f"{self._output} answers another line {number} than {self._source} has. "
@@ -88,14 +86,14 @@ class Batch:
                 yield number, line
 
     def _jobs(self, phrase: Phrase, write: Callable[[Record], None]) -> Iterator[tuple[Record, Any, SamplingParams]]:
-        folder = Path(self._source).parent if self._rereadable else Path()
+        folder = Path() if self._total is None else Path(os.path.expanduser(self._source)).parent
         for number, line in self._open_lines():
             record: Record = {"line": number, "checksum": _checksum(line)}
             try:
                 given = _request_of(line)
                 record |= {"id": given["id"]} if "id" in given else {}
-                prompt, params = _prompt_of(given, phrase, folder), {key: given.get(key) for key in _OPTIONS}
-                yield record, prompt, SamplingParams(**params)
+                prompt = _prompt_of(given, phrase, folder)
+                yield record, prompt, sampling_from({key: given.get(key) for key in _OPTIONS})
             except RequestError as error:
                 write(record | {"finish_reason": "error", "error": str(error)})
 
@@ -104,7 +102,7 @@ class Batch:
         if self._output is None:
             yield sys.stdout.buffer
             return
-        if self._output.is_file() or not self._output.exists():
+        if os.path.isfile(self._output) or not os.path.exists(self._output):
             with written_whole(str(self._output)) as file:  # Failures and half a line go, to be run again.
                 file.writelines(line for _, _, line in (_answers(self._output) if self._checksums else ()))
         try:
@@ -129,10 +127,10 @@ def _answers(path: Path) -> Iterator[tuple[int, int, bytes]]:
                 if cut_off or not line.strip():
                     continue
                 record = json.loads(line)
-                if record["line"] not in range(_MAX_LINES) or not 0 < record["checksum"] < 2**32:
+                if not all(type(record[key]) is int and record[key] > 0 for key in ("line", "checksum")):
                     raise ValueError
                 if "error" not in record:
-                    yield int(record["line"]), int(record["checksum"]), line
+                    yield record["line"], record["checksum"], line
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -140,12 +138,17 @@ def _answers(path: Path) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _request_of(line: str) -> dict[str, Any]:
-    given = parse_json_line(line)
-    if not isinstance(given, str | dict):
+    value = parse_json_line(line)
+    if isinstance(value, str):
+        return {"prompt": value}
+    if not isinstance(value, dict):
         raise RequestError('it must be a string, or an object with "prompt" or "messages".')
-    if isinstance(given, dict) and not isinstance(given.get("id"), str | int | None):
+    given = {key.strip().lower().replace("-", "_"): item for key, item in value.items()}
+    if len(given) < len(value):
+        raise RequestError(f"a key is given twice, in two spellings: {brief(list(value))}.")
+    if not (isinstance(given.get("id"), str | int | None) or is_whole(given["id"])):
         raise RequestError('"id" must be a string or a whole number.')
-    return {"prompt": given} if isinstance(given, str) else given
+    return given
 
 
 def _prompt_of(given: dict[str, Any], phrase: Phrase, folder: Path) -> Any:
@@ -157,11 +160,28 @@ def _prompt_of(given: dict[str, Any], phrase: Phrase, folder: Path) -> Any:
     if messages is not None:
         if images or not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
             raise RequestError('"messages" must be a list of {"role": ..., "content": ...}, which hold any images.')
-        return messages
+        return _with_media_beside(messages, folder)
     if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
         raise RequestError('"images" must be a list of paths or data: URLs.')
-    images = [str(folder / image) if os.path.isfile(folder / image) else image for image in images]
+    images = [_beside(folder, image) for image in images]
     return phrase(prompt, images) if isinstance(prompt, str) else Prompt(token_ids=prompt, images=images or None)
+
+
+def _with_media_beside(given: list[Any], folder: Path) -> list[dict[str, Any]]:
+    messages, images, videos = split_media(given)
+    sources = {"image": iter(images), "video": iter(videos)}
+    for message in messages:
+        for part in message["content"] if isinstance(message.get("content"), list) else ():
+            if part["type"] in sources:
+                part[part["type"]] = _beside(folder, next(sources[part["type"]]))
+    return messages
+
+
+def _beside(folder: Path, source: Any) -> Any:
+    """A relative path is looked for beside the input file first."""
+    if isinstance(source, list):  # a video's frames
+        return [_beside(folder, frame) if isinstance(frame, str) else frame for frame in source]
+    return str(folder / source) if isinstance(source, str) and os.path.isfile(folder / source) else source
 
 
 def _fields_of(result: Result) -> Record:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from model_executor.cli.files import read_lines
 from model_executor.cli.options import add_sampling, add_settings, settings_of, start_runner
 from model_executor.cli.run import opening, print_answer, user_message
 from model_executor.types.errors import ConfigError, RequestError
@@ -24,17 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     messages, images, failed = opening(arguments.system), list[str](), False
+    interactive = sys.stdin.isatty()
     with start_runner(settings_of(arguments)) as runner:
         if not runner.has_chat_template:
             raise ConfigError("The checkpoint has no chat template. Use `run` to continue a text.")
-        for line in _typed_lines():
+        for line in _typed_lines() if interactive else (line.strip() for _, line in read_lines("-")):
             command, _, rest = line.partition(" ")
             if line == "/exit":
                 break
             if line == "/clear":
                 messages, images = opening(arguments.system), []
             elif command == "/image":
-                images.append(os.path.expanduser(rest.strip().strip("'\"")))  # Terminals quote a dropped file.
+                images.append(rest.strip().strip("'\""))  # Terminals quote a dropped file.
             elif line:
                 # A turn that fails or is stopped stays out of the history, where it could fail every later one.
                 asked, images = [*messages, user_message(line, images)], []
@@ -44,17 +45,16 @@ def run(arguments: argparse.Namespace) -> int:
                     print(f"error: {error}", file=sys.stderr)
                     failed = True
                 except KeyboardInterrupt:
-                    if not sys.stdin.isatty():
+                    if not interactive:
                         raise
                     print()
-    return 2 if failed and not sys.stdin.isatty() else 0
+    return 2 if failed and not interactive else 0
 
 
 def _typed_lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  Importing it gives `input` editing and a history.
-        print(_HELP, file=sys.stderr)
+    with suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` editing and a history.
+    print(_HELP, file=sys.stderr)
     with suppress(EOFError):
         while True:
-            yield input("> " if interactive else "").strip()
+            yield input("> ").strip()

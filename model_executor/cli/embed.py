@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from model_executor.cli.files import written_whole
+from model_executor.cli.files import can_be_read_twice, line_error, same_file, written_whole
 from model_executor.cli.options import add_settings, settings_of, start_runner
 from model_executor.cli.texts import FORMATS, Text, read_texts
 from model_executor.cli.vectors import SUFFIXES, write_vectors
@@ -52,13 +52,10 @@ def run(arguments: argparse.Namespace) -> None:
     params = PoolingParams("embed", arguments.pooling, arguments.normalize, arguments.dimensions, arguments.truncate)
     if (suffix := Path(target).suffix.lower()) not in SUFFIXES:
         raise RequestError(f"--output is {target}, but must end in one of {', '.join(SUFFIXES)}.")
-    path = Path(source).expanduser()
-    if path.resolve() == Path(target).expanduser().resolve():
+    if same_file(source, target):
         raise RequestError(f"--output is {target}, which would replace the input. Choose another name.")
     texts = partial(read_texts, source, arguments.input_format, arguments.column)
-    # Counting finds a bad line before the model is loaded. A pipe can be read only once.
-    is_pipe = source == "-" or (path.exists() and not path.is_file())
-    total = None if is_pipe else sum(1 for _ in texts())
+    total = sum(1 for _ in texts()) if can_be_read_twice(source) else None  # finds a bad line before the model loads
     with written_whole(target) as file, start_runner(settings) as runner:
         width = runner.embed([], params).shape[1]
         rows = write_vectors(file, suffix, width, _embedded(runner, params, texts(), source, total))
@@ -75,7 +72,7 @@ def _embedded(
                 with warnings.catch_warnings(record=True, action="always", category=TruncationWarning) as caught:
                     vectors = runner.embed([each.text for each in block], params)
             except PromptError as error:
-                raise RequestError(f"{source}, line {block[error.index].line}: {error.problem}") from None
+                raise line_error(source, block[error.index].line, error.problem) from None
             for warning in (each.message for each in caught):
                 if isinstance(warning, TruncationWarning):
                     cut += len(warning.indices)

@@ -8,6 +8,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
 
+from model_executor.cli.files import read_lines
 from model_executor.cli.options import add_sampling, add_settings, settings_of, start_runner
 from model_executor.types.errors import ConfigError, RequestError
 from model_executor.types.prompt import Prompt
@@ -28,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from model_executor.cli.batch import Batch
-    from model_executor.cli.files import read_lines
 
     _check(arguments)
     settings = settings_of(arguments)

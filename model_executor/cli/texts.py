@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from model_executor.cli.files import MAX_LINE, parse_json_line, read_lines
+from model_executor.cli.files import MAX_LINE, line_error, parse_json_line, read_lines
 from model_executor.types.errors import RequestError
 from model_executor.types.values import brief
 
@@ -48,7 +48,7 @@ def _from_jsonl(name: str, lines: Lines, column: str) -> Iterator[Text]:
                 raise RequestError(f"it must be a string or an object, one a line, not {brief(value)}.")
             yield _record(number, value.items() if isinstance(value, dict) else [(column, value)], column)
         except RequestError as error:
-            raise RequestError(f"{name}, line {number}: {error}") from None
+            raise line_error(name, number, error) from None
 
 
 def _from_csv(name: str, lines: Lines, column: str) -> Iterator[Text]:
@@ -61,22 +61,21 @@ def _from_csv(name: str, lines: Lines, column: str) -> Iterator[Text]:
         skipinitialspace=True,
         strict=True,
     )
-    while True:
-        number = header_line + rows.line_num + 1  # A quoted text may span lines, and is named by its first.
-        try:
-            row = next(rows, None)
-        except csv.Error as error:
-            raise RequestError(f"{name}, line {number}: it is not valid CSV ({error}). Check its quotes.") from None
-        if row is None:
-            return
-        if not "".join(row).strip() or row == header:  # Joined files repeat their header.
-            continue
-        try:
-            if "".join(row[len(header) :]).strip():
-                raise RequestError(f"it has more fields than the header. Put quotes around a text with {separator!r}.")
-            yield _record(number, zip(header, map(str.strip, row), strict=False), column)
-        except RequestError as error:
-            raise RequestError(f"{name}, line {number}: {error}") from None
+    number = header_line + 1  # A quoted text may span lines, and is named by its first.
+    try:
+        for row in rows:
+            try:
+                if "".join(row[len(header) :]).strip():
+                    raise RequestError(
+                        f"it has more fields than the header. Put quotes around a text with {separator!r}."
+                    )
+                if "".join(row).strip() and row != header:  # Joined files repeat their header.
+                    yield _record(number, zip(header, map(str.strip, row), strict=False), column)
+            except RequestError as error:
+                raise line_error(name, number, error) from None
+            number = header_line + rows.line_num + 1
+    except csv.Error as error:
+        raise line_error(name, number, f"it is not valid CSV ({error}). Check its quotes.") from None
 
 
 def _find_header(name: str, top: list[tuple[int, str]], column: str) -> tuple[int, list[str], str]:
@@ -84,7 +83,7 @@ def _find_header(name: str, top: list[tuple[int, str]], column: str) -> tuple[in
     separators = "\t" + _SEPARATORS if name.lower().endswith(".tsv") else _SEPARATORS
     above = ""
     for number, line in top:
-        if hint := re.fullmatch(r'"?sep=(.)"?', line, re.IGNORECASE):  # Excel's
+        if hint := re.fullmatch(r'"?sep=([^"])"?', line, re.IGNORECASE):  # Excel's
             separators = hint[1]
             continue
         for separator in separators:

@@ -103,17 +103,22 @@ def _layers(value: Any) -> dict[str, str]:
     return swaps
 
 
-def _sampling(value: Any) -> SamplingParams:
-    options = _section("sampling", value)
-    for name, option in options.items():
+def sampling_from(given: Mapping[str, Any]) -> SamplingParams:
+    """From a file or from flags, where a number or a truth value may come as text. Raises `RequestError`."""
+    options = dict(given)
+    for name, option in given.items():
         if name == "logit_bias" and isinstance(option, Mapping):
             options[name] = {token: _from_text(bias) for token, bias in option.items()}
         elif name == "stop_token_ids" and isinstance(option, list):
             options[name] = [_from_text(token) for token in option]
         elif name not in ("stop", "json_schema"):
             options[name] = _from_text(option)
+    return SamplingParams(**options)
+
+
+def _sampling(value: Any) -> SamplingParams:
     try:
-        return SamplingParams(**options)
+        return sampling_from(_section("sampling", value))
     except RequestError as error:
         raise ConfigError(f"sampling: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from model_executor.types.values import brief
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32
+MAX_ALIASED = 2**20  # characters, over all uses
 
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
@@ -42,9 +43,9 @@ def parse_yaml(text: str) -> Any:
     PyYAML's own loaders keep the last of two equal keys, read `010` as 8 and a stop string `no` as False, and put
     no bound on nesting or aliases. So this builds the data from the parser's events.
     """
-    events = yaml.parse(text, Loader=yaml.SafeLoader)
+    events = _without_aliases(yaml.parse(text, Loader=yaml.SafeLoader))
     try:
-        documents = [_build(next(events), events, {}, 0) for e in events if isinstance(e, yaml.DocumentStartEvent)]
+        documents = [_build(next(events), events, 0) for e in events if isinstance(e, yaml.DocumentStartEvent)]
     except yaml.YAMLError as error:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             raise ConfigError(f"Line {error.problem_mark.line + 1} is not valid YAML: {error.problem}.") from None
@@ -55,25 +56,34 @@ def parse_yaml(text: str) -> Any:
     return documents[0] if documents else None
 
 
-def _build(event: Any, events: Iterator[Any], anchors: dict[str, Any], depth: int) -> Any:
+def _without_aliases(events: Iterable[Any]) -> Iterator[Any]:
+    """Each alias gives way to the value that it names. One of a list or mapping could multiply data without bound."""
+    anchors: dict[str | None, Any] = {}
+    repeated = 0
+    for event in events:
+        if isinstance(event, yaml.AliasEvent):
+            alias = f"Line {event.start_mark.line + 1}: the alias *{event.anchor}"  # type: ignore[union-attr]
+            if not isinstance(event := anchors.get(event.anchor), yaml.ScalarEvent):
+                raise ConfigError(f"{alias} must refer to a single value defined above it.")
+            if (repeated := repeated + len(event.value)) > MAX_ALIASED:
+                raise ConfigError(f"{alias} passes the limit of {MAX_ALIASED:,} characters that aliases may repeat.")
+        elif isinstance(event, yaml.NodeEvent):
+            anchors[event.anchor] = event
+        yield event
+
+
+def _build(event: Any, events: Iterator[Any], depth: int) -> Any:
     line = f"Line {event.start_mark.line + 1}"
     if depth > MAX_DEPTH:
         raise ConfigError(f"{line} is nested more than {MAX_DEPTH} levels deep.")
-    if isinstance(event, yaml.AliasEvent):
-        if event.anchor not in anchors:  # an alias of a list or mapping can multiply the data without bound
-            raise ConfigError(f"{line}: the alias *{event.anchor} must refer to a single value defined above it.")
-        return anchors[event.anchor]
     if event.tag is not None:
         raise ConfigError(f"{line}: YAML tags ({brief(event.tag)}) are not supported. Put the value in quotes.")
     if isinstance(event, yaml.ScalarEvent):
-        value = event.value if event.style else _plain_scalar(event.value)
-        if event.anchor:
-            anchors[event.anchor] = value
-        return value
+        return event.value if event.style else _plain_scalar(event.value)
     if isinstance(event, yaml.SequenceStartEvent):
         items = []
         while not isinstance(item := next(events), yaml.SequenceEndEvent):
-            items.append(_build(item, events, anchors, depth + 1))
+            items.append(_build(item, events, depth + 1))
         return items
     mapping = {}
     while not isinstance(key := next(events), yaml.MappingEndEvent):
@@ -81,7 +91,7 @@ def _build(event: Any, events: Iterator[Any], anchors: dict[str, Any], depth: in
             raise ConfigError(f"Line {key.start_mark.line + 1}: a key must be a plain name.")
         if key.value in mapping:
             raise ConfigError(f"{brief(key.value)} is given twice. Remove one of them.")
-        mapping[key.value] = _build(next(events), events, anchors, depth + 1)
+        mapping[key.value] = _build(next(events), events, depth + 1)
     return mapping
 
 
