@@ -77,6 +77,11 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+def healthy(api):
+    with contextlib.suppress(httpx.TransportError):
+        return api.http.get("/health").status_code == 200
+
+
 @contextlib.contextmanager
 def launched(config, *flags, key="none", **environment):
     """`model-executor serve` on a free port, once it is healthy."""
@@ -88,7 +93,8 @@ def launched(config, *flags, key="none", **environment):
             assert line.startswith("Listening on http://127.0.0.1:"), line
             api = Api(line.split()[-1], key)
             api.process = process
-            eventually(lambda: process.poll() is not None or api.http.get("/health").status_code == 200)
+            eventually(lambda: process.poll() is not None or healthy(api))
+            assert process.poll() is None, process.stderr.read()
             yield api
         finally:
             process.kill()

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from model_executor.engine.grammar import Grammars
+from model_executor.engine.text import Tokenizer
 from model_executor.models import Model
 from model_executor.runner.readers import HiddenStates, PromptLogprobs
 from model_executor.types.batch import PAGE_SIZE
@@ -21,9 +22,6 @@ from model_executor.types.params import Sampling, SamplingParams, generation_def
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 from model_executor.types.request import Request, RowReader
 from model_executor.types.settings import Settings
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 T = TypeVar("T")
 
@@ -34,7 +32,7 @@ class Admission:
     def __init__(
         self,
         model: Model,
-        tokenizer: PreTrainedTokenizerBase | None,
+        tokenizer: Tokenizer | None,
         settings: Settings,
         generation_config: Mapping[str, Any],
         limits: Mapping[str, int],
@@ -128,9 +126,7 @@ def admit_each(count: int, admit: Callable[[int], T]) -> list[T]:
     return admitted
 
 
-def _end_tokens(
-    generation_config: Mapping[str, Any], model: Model, tokenizer: PreTrainedTokenizerBase | None
-) -> frozenset[int]:
+def _end_tokens(generation_config: Mapping[str, Any], model: Model, tokenizer: Tokenizer | None) -> frozenset[int]:
     """From the first of generation_config.json, config.json and the tokenizer that names any."""
     config = model.config
     sources = (

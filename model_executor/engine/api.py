@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from itertools import islice
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from model_executor.engine.chat import chat_prompt, has_chat_template
 from model_executor.engine.prompts import check_readable
 from model_executor.engine.session import Session, TokenIds, step_sessions
 from model_executor.engine.startup import Parts, start
+from model_executor.engine.text import Tokenizer
 from model_executor.types.errors import RequestError
 from model_executor.types.params import PoolingParams, SamplingParams
 from model_executor.types.prompt import ModelInputs, Prompt
@@ -25,9 +26,6 @@ from model_executor.types.request import Request
 from model_executor.types.results import DummyRun, Piece, PlannedMemory, Result
 from model_executor.types.settings import load_settings
 from model_executor.types.values import brief, is_whole
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Prompt
@@ -64,7 +62,7 @@ class Runner:
         return self._open
 
     @property
-    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+    def tokenizer(self) -> Tokenizer | None:
         return self._parts.tokenizer
 
     @property

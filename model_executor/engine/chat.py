@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from model_executor.engine.text import Tokenizer
 from model_executor.processors.base import Processor
 from model_executor.processors.messages import split_media
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import Prompt
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
-
-def has_chat_template(tokenizer: PreTrainedTokenizerBase | None, processor: Processor | None) -> bool:
+def has_chat_template(tokenizer: Tokenizer | None, processor: Processor | None) -> bool:
     return tokenizer is not None and bool(tokenizer.chat_template or (processor and processor.chat_template))
 
 
 def chat_prompt(
     conversation: object,
-    tokenizer: PreTrainedTokenizerBase | None,
+    tokenizer: Tokenizer | None,
     processor: Processor | None,
     template_arguments: Mapping[str, Any],
 ) -> Prompt:

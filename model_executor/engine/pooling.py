@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +17,13 @@ from model_executor.engine.admission import Admission, admit_each, require_task
 from model_executor.engine.core import Engine
 from model_executor.engine.generation import run_to_end
 from model_executor.engine.prompts import PromptReader, checked_token_ids
+from model_executor.engine.text import Tokenizer
 from model_executor.models import Model
 from model_executor.runner.pooling import PoolingReader, reader_of
 from model_executor.types.errors import RequestError, TruncationWarning
 from model_executor.types.params import Pooling, PoolingParams
 from model_executor.types.prompt import ModelInputs, Prompt
 from model_executor.types.request import Request
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _CHARACTERS_AT_ONCE = 2**20  # While it is tokenised, a text takes hundreds of bytes a character.
 
@@ -34,7 +32,7 @@ class PoolingAdmission:
     def __init__(
         self,
         model: Model,
-        tokenizer: PreTrainedTokenizerBase | None,
+        tokenizer: Tokenizer | None,
         prompts: PromptReader,
         admission: Admission,
         max_model_len: int | None,
@@ -83,7 +81,7 @@ class PoolingAdmission:
 
     def requests(self, prompts: Sequence[Any], options: Sequence[Pooling], query: str | None = None) -> list[Request]:
         """With a query, each prompt is the second text of a pair."""
-        prompts = [self._as_text(prompt) for prompt in prompts]
+        prompts = [_as_text(prompt) for prompt in prompts]
         if query is not None:
             self._prompts.check_text(query, may_be_empty=True)
             if self._cutter is None:
@@ -113,11 +111,6 @@ class PoolingAdmission:
         dense = self._config.dense
         return dense[-1].outputs if dense and task == "embed" else self._model.config.hidden_size
 
-    def _as_text(self, prompt: Any) -> Any:
-        if isinstance(prompt, Prompt) and [k for k, value in vars(prompt).items() if value is not None] == ["text"]:
-            return prompt.text if isinstance(prompt.text, str) else prompt
-        return prompt
-
     def _read(self, prompt: Any) -> ModelInputs:
         """What is not cut. A text gets the checkpoint's default prompt here too, as one with media does."""
         self._admission.check_size(prompt)
@@ -131,14 +124,14 @@ class PoolingAdmission:
         if self._cutter is None:
             return
         prefix, case = self._config.prompt, str.lower if self._config.lower_case else str
-        indices = [index for index, text in enumerate(prompts) if isinstance(text, str)]
-        ends = dict(zip(indices, accumulate(len(prompts[index]) for index in indices), strict=True))
-        groups = [list(group) for _, group in groupby(indices, lambda index: ends[index] // _CHARACTERS_AT_ONCE)]
-        if query is None:
-            batches = (self._cutter.encode_batch_fast([case(prefix + prompts[i]) for i in group]) for group in groups)
-        else:
-            batches = (self._pairs(case(prefix + query), [case(prompts[i]) for i in group]) for group in groups)
-        for group, encodings in zip(groups, batches, strict=True):
+        texts = {index: text for index, text in enumerate(prompts) if isinstance(text, str)}
+        ends = dict(zip(texts, accumulate(map(len, texts.values())), strict=True))
+        for _, members in groupby(texts, lambda index: ends[index] // _CHARACTERS_AT_ONCE):
+            group = list(members)
+            if query is None:
+                encodings = self._cutter.encode_batch_fast([case(prefix + texts[index]) for index in group])
+            else:
+                encodings = self._pairs(case(prefix + query), [case(texts[index]) for index in group])
             yield from zip(group, [(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings], strict=True)
 
     @cached_property
@@ -175,6 +168,11 @@ class PoolingAdmission:
             while length > 1 and request.token_ids[length - 1] == config.get("pad_token_id"):
                 length -= 1
         return length
+
+
+def _as_text(prompt: Any) -> Any:
+    plain = isinstance(prompt, Prompt) and sum(value is not None for value in vars(prompt).values()) == 1
+    return prompt.text if plain and isinstance(prompt.text, str) else prompt
 
 
 def _cutting_copy(tokenizer: Any, limit: int) -> Any:

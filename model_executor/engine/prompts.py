@@ -5,27 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from model_executor.engine.text import Tokenizer
 from model_executor.layers import MultimodalMoE
 from model_executor.models import Model
 from model_executor.processors.base import Processor
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 _MEDIA_FIELDS = [name for name in vars(Prompt()) if name.startswith(("image", "video", "pixel"))]
 
 
 class PromptReader:
-    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase | None, processor: Processor | None) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer | None, processor: Processor | None) -> None:
         self._model, self._tokenizer, self._processor = model, tokenizer, processor
         image_bank = any(isinstance(module, MultimodalMoE) for module in model.modules())
         self._types = set(range(3 if image_bank else min(model.config.segments, 2)))

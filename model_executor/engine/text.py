@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"  # by name, since importing it takes seconds
 Decode = Callable[[list[int]], str]
 
 _INVALID = "\ufffd"  # what a tokenizer decodes part of a character to
@@ -28,7 +29,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         stop: tuple[str, ...],
         shown: Mapping[int, str] | None = None,
@@ -74,7 +75,7 @@ class TextStream:
             self._held = ""
 
 
-def decode_continuation(tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], new_ids: Sequence[int]) -> str:
+def decode_continuation(tokenizer: Tokenizer, prompt_ids: Sequence[int], new_ids: Sequence[int]) -> str:
     """What a `TextStream` without stop strings gives for these tokens, usually in one call to the tokenizer."""
     decode = _decoder(tokenizer)
     context = _context(decode, prompt_ids)
@@ -89,7 +90,7 @@ def decode_continuation(tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence
 class _Characters:
     """Token ids to whole characters, at a fixed cost a token: each token's bytes go through a UTF-8 decoder."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._decode = _decoder(tokenizer)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -110,7 +111,7 @@ class _Characters:
         return self._utf8.decode(b"", final=True)
 
 
-def token_bytes(tokenizer: PreTrainedTokenizerBase, token_id: int) -> bytes:
+def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
     """What a token adds in the middle of a text: nothing if it is special, and maybe part of a character."""
     decode = _decoder(tokenizer)
     if _INVALID in (alone := decode([token_id])):
@@ -118,7 +119,7 @@ def token_bytes(tokenizer: PreTrainedTokenizerBase, token_id: int) -> bytes:
     return decode([token_id, token_id])[len(alone) :].encode()
 
 
-def _raw_bytes(tokenizer: PreTrainedTokenizerBase, token_id: int, text: str) -> bytes:
+def _raw_bytes(tokenizer: Tokenizer, token_id: int, text: str) -> bytes:
     spelling = str(tokenizer.convert_ids_to_tokens(token_id))
     if byte := _BYTE_TOKEN.fullmatch(spelling):
         return bytes.fromhex(byte[1])
