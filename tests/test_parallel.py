@@ -8,7 +8,10 @@ import signal
 import socket
 import subprocess
 import sys
+from array import array
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -31,6 +34,7 @@ from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.models.llama import Llama
 from model_executor.parallel import launch
 from model_executor.parallel.torchrun import common_settings
+from model_executor.types.request import CachedSequence, Chunk
 from model_executor.types.settings import Settings
 from tests import tiny_vl
 from tests.serving import ROOT, SMALL, Api, eventually, hosted
@@ -246,11 +250,23 @@ def test_machines_that_were_given_different_settings_are_refused(saved, start, m
         start(folder, tensor_parallel=4)
 
 
-def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, device, monkeypatch):
+@pytest.fixture
+def group_of_one(monkeypatch):
     def as_a_group(settings, state_dict):
-        return startup.start_ranks(settings, Checkpoint(settings.model), choose_device(device), state_dict)
+        return startup.start_ranks(settings, Checkpoint(settings.model), choose_device(settings.device), state_dict)
 
     monkeypatch.setattr(api, "start", as_a_group)
+
+
+def test_a_step_that_is_padded_for_a_graph_but_holds_an_image_token(saved, start, group_of_one):
+    lead = start(saved("ernie-moe")[0], **LIMITS)._parts.engine.runner
+    chunks = [Chunk(CachedSequence(token_ids=[5], token_types=np.ones(1, np.int32), pages=array("i", [1])), 0, 1)]
+    unpadded, lead.graphs = lead.forward(chunks), SimpleNamespace(padded=lambda rows: rows + 2)
+    for rows in (None, [lead.model.embed_tokens.weight[5:6]]):
+        torch.testing.assert_close(lead.forward(chunks, rows), unpadded)
+
+
+def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, device, monkeypatch, group_of_one):
     folder, reference = saved("ernie-moe")
     runner = start(folder, device=device, expert_parallel=True, **LIMITS)
     lead, captured = runner._parts.engine.runner, []

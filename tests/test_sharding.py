@@ -19,7 +19,9 @@ from model_executor.layers.slots import slots_of
 from model_executor.layers.weight_map import LoadPlan
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.load import randomize_weights
-from model_executor.loaders.tensors import SafetensorsSource
+from model_executor.loaders.quantized import QuantizedSource
+from model_executor.loaders.quantized_formats import read_format
+from model_executor.loaders.tensors import SafetensorsSource, StateDictSource
 from model_executor.models.llama import Llama
 from model_executor.models.sharding import vocabulary_of
 from model_executor.runner.model_runner import ModelRunner
@@ -80,6 +82,13 @@ def test_quantised_checkpoints_are_cut_between_groups(publish, method, whole_exp
     assert_shares_add_up(folder, 2, whole_experts)
     with pytest.raises(ConfigError, match="groups of 128, but a rank would take 64"):
         loaded(folder, 0, 4, whole_experts)
+
+
+def test_fp8_weights_are_not_copied_before_they_are_cut(publish):  # noqa: F811
+    folder, stored, _ = publish("fp8")
+    source = QuantizedSource(StateDictSource(stored), read_format(Checkpoint(str(folder)).config), torch.device("meta"))
+    weights = dict(source.read(source.packed))
+    assert weights and all(weight.data.data_ptr() == stored[key].data_ptr() for key, weight in weights.items())
 
 
 def test_whole_experts_are_rounded_as_on_one_rank(saved):

@@ -36,7 +36,7 @@ class Shard:
     add_up: Callable[[Tensor], object] | None = None  # over the ranks, in place; None for a model that never runs
 
     def of(self, whole: int) -> Cut:
-        """Shares differ by one where `size` does not divide. The first ranks get the larger ones."""
+        """Shares differ by one where `size` does not divide. None is larger than rank 0's."""
         start, end = (-(-whole * rank // self.size) for rank in (self.rank, self.rank + 1))
         return Cut(0, start, end, whole)
 

@@ -55,7 +55,7 @@ class QuantizedSource:
             if keys := self.packed.get(name_of[key]):
                 tensors = [torch.as_tensor(value), *map(companions.pop, keys[1:])]
                 self._require_dtypes(keys, tensors)
-                yield name_of[key], self.form.pack([tensor.to(self._device) for tensor in tensors])
+                yield name_of[key], self.form.pack(tensors, self._device)
             elif value.dtype in self.form.dtypes[0]:
                 raise CheckpointError(f"The checkpoint lacks {self.form.keys(key)[-1]}, the scales of {key}.")
             else:

@@ -45,7 +45,8 @@ class Format(ABC):
         """From the first tensor's shape: the weight's, and those of the other tensors."""
 
     @abstractmethod
-    def pack(self, tensors: Sequence[Tensor]) -> Packed: ...
+    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
+        """Values that must be rearranged go to `device`. Others stay in the file, of which a rank reads its slices."""
 
     def _option(self, key: str, *implemented: Any, required: bool = False) -> Any:
         """Unless it is required, an absent option is the first of those implemented."""
@@ -83,7 +84,7 @@ class BlockFp8(Format):
     def shapes(self, first: Shape) -> tuple[Shape, list[Shape]]:
         return first, [(*first[:-2], *(-(-size // self.block) for size in first[-2:]))]
 
-    def pack(self, tensors: Sequence[Tensor]) -> Packed:
+    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
         data, scales = tensors
         outputs, inputs = data.shape[-2:]
         return Packed(data, scales.float().repeat_interleave(self.block, -2)[..., :outputs, :], inputs, self.block)
@@ -118,8 +119,8 @@ class Awq(Format):
         groups = -(-inputs // self.group)
         return (*first[:-2], 8 * words, inputs), [(groups, words), (groups, 8 * words)]
 
-    def pack(self, tensors: Sequence[Tensor]) -> Packed:
-        values, zeros, scales = tensors
+    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
+        values, zeros, scales = (tensor.to(device) for tensor in tensors)
         return Packed.from_int4(_awq_rows(values), scales.T, _awq_rows(zeros), self.group)
 
 
