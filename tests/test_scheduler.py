@@ -72,8 +72,7 @@ def test_scheduler_against_a_cache_that_remembers_what_each_slot_saw(seed):
 def test_the_least_recently_used_tail_is_evicted_first():
     pool = PagePool(4)
     old, new = pool.allocate(2), pool.allocate(2)
-    for page in old + new:
-        pool.publish(page, bytes([page]))
+    pool.publish(old + new, [bytes([page]) for page in old + new])
     pool.release(old)
     pool.release(new)
     assert [pool.allocate(1)[0] for _ in range(3)] == [old[1], old[0], new[1]]

@@ -26,10 +26,12 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.free
-        while len(self._empty) < count:
-            self.forget([next(iter(self._idle))])
-        pages = [self._empty.pop() for _ in range(count)]
-        self.hold(pages)
+        pages = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
+        for _ in range(count - len(pages)):
+            pages.append(page := self._idle.popitem(last=False)[0])
+            del self._page_of[self._key_of.pop(page)]
+        for page in pages:
+            self._holders[page] = 1
         return pages
 
     def hold(self, pages: Iterable[int]) -> None:
@@ -47,10 +49,11 @@ class PagePool:
                 else:
                     self._empty.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Let later requests find this full page."""
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page] = page, key
+    def publish(self, pages: Iterable[int], keys: Iterable[bytes]) -> None:
+        """Let later requests find these full pages."""
+        for page, key in zip(pages, keys, strict=True):
+            if key not in self._page_of and page not in self._key_of:
+                self._page_of[key], self._key_of[page] = page, key
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)

@@ -54,9 +54,9 @@ class Scheduler:
         """Offer the pages that a finished pass has filled to the prefix cache."""
         request = chunk.sequence
         if chunk.end // PAGE_SIZE > request.published and self.prefix_caching and not request.tainted:
-            while request.published < min(chunk.end, request.computed) // PAGE_SIZE:
-                self.pool.publish(request.pages[request.published], self._page_key(request, request.published))
-                request.published += 1
+            first, end = request.published, min(chunk.end, request.computed) // PAGE_SIZE
+            self.pool.publish(request.pages[first:end], _page_keys(request, end)[first:end])
+            request.published = max(first, end)
 
     def remove(self, request: Request, *, tainted: bool = False) -> None:
         """Take a request's pages back. Tainted ones may hold NaN, and leave the prefix cache too."""
@@ -91,7 +91,7 @@ class Scheduler:
         """Start a request only with pages for all its known tokens, so that a prompt never stalls half-way."""
         found: list[int] = []
         for index in range(request.skippable // PAGE_SIZE if self.prefix_caching else 0):
-            if (page := self.pool.find(self._page_key(request, index))) is None:
+            if (page := self.pool.find(_page_keys(request, index + 1)[index])) is None:
                 break
             found.append(page)
         fresh = pages_for(request.known) - len(found)
@@ -106,12 +106,12 @@ class Scheduler:
         self.running[request] = None
         return True
 
-    def _page_key(self, request: Request, index: int) -> bytes:
-        """A hash of everything up to the end of this page. Pages are asked for in order."""
-        keys = request.page_keys
-        if index == len(keys):
-            tokens = array("i", request.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]).tobytes()
-            keys.append(
-                sha256((keys[-1] if keys else bytes(32)) + tokens + request.page_salts.get(index, b"")).digest()
-            )
-        return keys[index]
+
+def _page_keys(request: Request, count: int) -> list[bytes]:
+    """At least `count` keys, each a hash of everything up to the end of its page."""
+    keys, salts = request.page_keys, request.page_salts
+    tokens, size = array("i", request.token_ids[len(keys) * PAGE_SIZE : count * PAGE_SIZE]).tobytes(), 4 * PAGE_SIZE
+    key = keys[-1] if keys else bytes(32)
+    for index, start in enumerate(range(0, len(tokens), size), len(keys)):
+        keys.append(key := sha256(key + tokens[start : start + size] + salts.get(index, b"")).digest())
+    return keys
