@@ -106,7 +106,7 @@ def test_images_match_transformers(tmp_path, start, ranks, whole_experts):
 def test_granite_gives_the_tokens_of_one_rank():
     tokens = []
     for ranks in (1, 2):
-        settings = {"device": "cpu", "dtype": "float32", "warmup": False, "kv_cache_tokens": 256}
+        settings = {"device": "cpu", "warmup": False, "kv_cache_tokens": 256}  # in its own bfloat16
         with Runner(GRANITE, tensor_parallel=ranks, **settings) as runner:
             (result,) = runner.chat(QUESTION, SamplingParams(temperature=0, max_new_tokens=10))
         tokens.append(result.token_ids)
