@@ -59,7 +59,7 @@ def paged_attention_triton(
     shape = (card_of(q.device), q.itemsize, q.shape[1] // keys.shape[1], q.shape[2])
     if sequences.decodes:
         attend(q, keys, values, out, sequences, scale, window, attention_tile(*shape, decode=True), decode=True)
-    if sequences.decodes == len(sequences.lengths):
+    if sequences.decodes == sequences.lengths.shape[0]:
         return out
     if window is None and keys.dtype == q.dtype and hopper_attends(shape[0], q.itemsize, q.shape[2]):
         from model_executor.kernels.hopper.attention import attend_prompts

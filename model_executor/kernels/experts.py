@@ -76,7 +76,7 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_o
         if kind is None and all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights):
             from model_executor.kernels.hopper.product import multiply
 
-            multiply(rows, out, routes, cast(list[Tensor], weights), out is inner)
+            multiply(rows, out, routes, cast(list[Tensor], weights), out is inner, 0 if out_of else banks[0].shared)
         else:
             tile = product_tile(card, x.itemsize, kind, load, *weights[0].shape[1:])
             grouped_product(rows, out, routes, weights, out is inner, kind == NATIVE_FP8, tile)

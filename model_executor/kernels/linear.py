@@ -61,18 +61,18 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
 
 
 def linear_triton(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Tensor:
-    if len(x) == 1:
+    if x.shape[0] == 1:
         return vector_linear(x, weight, bias, gated)
     if isinstance(weight, Packed):
         return _packed_linear(x.contiguous(), weight, bias, 2 if gated else 1)
     if not gated:
         return F.linear(x, weight, bias)
-    rows, width = len(x), len(weight) // 2
+    rows, width = x.shape[0], weight.shape[0] // 2
     out = x.new_empty(rows, width)
     if rows > _FUSED_ROWS and bias is None and hopper_multiplies(card_of(x.device), x.itemsize, rows, *weight.shape):
         from model_executor.kernels.hopper.product import multiply
 
-        multiply(x.contiguous(), out, None, [weight[None]], gated=True)
+        multiply(x.contiguous(), out, None, [weight], gated=True)
     else:
         launch(_swiglu_kernel, (rows, cdiv(width, 1024)), F.linear(x, weight, bias), out, WIDTH=width, BLOCK=1024)
     return out

@@ -37,13 +37,13 @@ def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim):
 def test_experts_with_uneven_and_empty_loads(on, shapes):
     (gates, banks), rule = layer(on, 256, shapes, shared=1), Rule(2, 1, 1e-12)
     gates[0].bias[0, :3] += torch.tensor([-2, 2, -0.2], device=on.device)
+    exact = [experts.Bank(bank.gate_up.float(), bank.down.float()) for bank in banks]
     for tokens in (257, 1000, 1025, 9001):
         x, types = on.randn(tokens, 256), on.ints(torch.rand(tokens) < 0.3) if len(shapes) == 2 else None
         routes = route.triton(x, gates, types, rule)
         assert routes.counts[0] == 0
-        on.assert_close(
-            *(run(x, routes, banks) for run in (experts.fused_experts.triton, experts.fused_experts_reference))
-        )
+        expected = experts.fused_experts.reference(x.float(), routes, exact).to(on.dtype)
+        on.assert_close(experts.fused_experts.triton(x, routes, banks), expected)
 
 
 @pytest.mark.parametrize(("rows", "width", "inputs"), [(513, 128, 64), (1400, 4864, 896)])

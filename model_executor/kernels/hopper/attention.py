@@ -22,7 +22,6 @@ from model_executor.kernels.hopper.rings import (
     new_orders,
     new_ring,
     next_order,
-    next_ticket,
     operand_layout,
     product_layout,
     release,
@@ -30,6 +29,7 @@ from model_executor.kernels.hopper.rings import (
     send_order,
     take,
 )
+from model_executor.kernels.hopper.tickets import hand_in, next_ticket, ticket_counter
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
 from model_executor.types.batch import PAGE_SIZE, Sequences
 
@@ -39,10 +39,10 @@ N = gl.constexpr(128)  # keys in a block
 def attend_prompts(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, sequences: Sequences, scale: float) -> None:
     """Fill the rows of `out` that belong to the sequences with more than one."""
     (tokens, heads, head_dim), kv_heads = q.shape, keys.shape[1]
-    group, decodes, count = heads // kv_heads, sequences.decodes, len(sequences.lengths)
+    group, decodes, count = heads // kv_heads, sequences.decodes, sequences.lengths.shape[0]
     tiles = count_tiles((tokens - decodes) * group, count - decodes, WORKERS.value * ROWS.value)
     launch(
-        _attention_kernel, (card_of(q.device).processors,), q, keys, values, out, sequences.starts.new_zeros(1),
+        _attention_kernel, (card_of(q.device).processors,), q, keys, values, out, ticket_counter(q.device),
         sequences.starts, sequences.lengths, sequences.page_starts, sequences.pages,
         decodes, count, tiles, scale * math.log2(math.e),
         Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
@@ -60,24 +60,24 @@ def _attention_kernel(
     STAGES: gl.constexpr = 512 // DIM
     queries = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [2 * WORKERS, ROWS, DIM], operand_layout(2))
     blocks = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [STAGES, N, DIM], operand_layout(2))  # keys, values, ...
-    shared = new_orders(), new_ring(2, THREADS), queries, new_ring(STAGES, THREADS), blocks
+    rings = new_orders(), new_ring(2, THREADS), queries, new_ring(STAGES, THREADS), blocks
     baton = new_ring(WORKERS, 1)[0]  # The workers use the tensor cores by turns.
     sources = q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr
     wait(OVERLAP)
     gl.warp_specialize([
-        (_work, (shared, baton, out_ptr, scale, 0, KV_HEADS, GROUP)),
-        (_work, (shared, baton, out_ptr, scale, 1, KV_HEADS, GROUP)),
-        (_load, (shared, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE)),
+        (_work, (rings, baton, out_ptr, scale, 0, KV_HEADS, GROUP)),
+        (_work, (rings, baton, out_ptr, scale, 1, KV_HEADS, GROUP)),
+        (_load, (rings, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE)),
     ], [4, 4], REGISTERS)  # fmt: skip
     let_next_start(OVERLAP)
 
 
 @gluon.jit
 def _load(
-    shared: gl.tuple, sources: gl.tuple, decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor,
+    rings: gl.tuple, sources: gl.tuple, decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor,
     Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr,
 ) -> None:  # fmt: skip
-    orders, query_ring, queries, ring, blocks = shared
+    orders, query_ring, queries, ring, blocks = rings
     q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr = sources
     DIM: gl.constexpr = blocks.shape[2]
     RUN: gl.constexpr = N * DIM // 8 // THREADS  # A thread copies from so many keys in a row, which share a page.
@@ -118,6 +118,7 @@ def _load(
             sent += 1
         ticket = next_ticket(tickets_ptr)
     send_order(orders, sent, (0,))  # no blocks: the end
+    hand_in(tickets_ptr, ticket, tiles * KV_HEADS)
 
 
 @gluon.jit
@@ -134,10 +135,10 @@ def _weights(
 
 @gluon.jit
 def _work(
-    shared: gl.tuple, baton: gl.tuple, out_ptr: gl.tensor, scale: gl.tensor,
+    rings: gl.tuple, baton: gl.tuple, out_ptr: gl.tensor, scale: gl.tensor,
     WORKER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    orders, query_ring, queries, ring, blocks = shared
+    orders, query_ring, queries, ring, blocks = rings
     DIM: gl.constexpr = blocks.shape[2]
     by_row: gl.constexpr = gl.SliceLayout(1, product_layout(N))
     by_output_row: gl.constexpr = gl.SliceLayout(1, product_layout(DIM))

@@ -112,9 +112,3 @@ def next_order(orders: gl.tuple, turn: gl.tensor) -> gl.tensor:
 @gluon.jit
 def field(order: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
     return gl.sum(gl.where(_field_index() == INDEX, order, 0), 0)
-
-
-@gluon.jit
-def next_ticket(tickets_ptr: gl.tensor) -> gl.tensor:
-    """Tiles differ in cost, so after its first a program draws them as it becomes free."""
-    return gl.num_programs(0) + gl.atomic_add(tickets_ptr, 1, sem="relaxed")
