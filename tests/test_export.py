@@ -134,6 +134,15 @@ def test_settings_override_an_exports_own(saved, start, tmp_path):
         start(folder, quantization={"text_experts": "int4"})
 
 
+@pytest.mark.parametrize("override", ["none", {"kv_cache": "none"}])
+def test_an_exports_fp8_cache_can_be_turned_off(saved, start, tmp_path, override):
+    source = saved("qwen3-moe")[0]
+    folder = exported(source, tmp_path / "out", quantization={"linear": "int8", "kv_cache": "fp8"})
+    expected = answer(start(source, quantization={"linear": "int8"}))
+    assert answer(start(folder, quantization=override)) == expected != answer(start(folder))
+    assert answer(start(exported(folder, tmp_path / "again", quantization=override))) == expected
+
+
 def test_a_part_may_be_named_with_the_scheme_that_it_has(saved, start, tmp_path):
     folder = exported(saved("qwen3-moe")[0], tmp_path / "out", quantization={"weights": "int8", "linear": "none"})
     assert answer(start(folder, quantization={"text_experts": "int8"})) == answer(start(folder))

@@ -160,7 +160,6 @@ def test_an_encoder_pools_a_prompt_longer_than_a_step(start, tmp_path):
 
 
 def test_classes_that_no_module_holds_reach_the_other_ranks(saved, start, tmp_path):
-    pytest.importorskip("cloudpickle")
 
     @register_layer("halved_norm")
     class Halved(RMSNorm):

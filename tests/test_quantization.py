@@ -226,7 +226,7 @@ def test_a_setting_that_cannot_apply_is_refused(family, setting, message, saved,
 @pytest.mark.parametrize(
     "override, expected",
     [
-        ("none", {}),
+        ("none", {"kv_cache": "none"}),
         ("int4", {"weights": "int4", "kv_cache": "fp8"}),
         ("{text_experts: none, linear: int8}", {"linear": "int8", "kv_cache": "fp8"}),
     ],

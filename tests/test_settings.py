@@ -42,7 +42,7 @@ def test_encodings(load, encoding, newline):
         ("dtype", ["bf16", "torch.bfloat16", "BFloat16"], "bfloat16"),
         ("plugins", ["[a.b, c]", "a.b, c"], ("a.b", "c")),
         ("plugins", ["[&a b, *a]"], ("b", "b")),
-        ("quantization", ["none", "{linear: none, kv-cache: None}"], {}),
+        ("quantization", ["none", "{linear: none, kv-cache: None}"], {"kv_cache": "none"}),
         ("sampling", ["{stop: [no], top-p: 1e-5}"], SamplingParams(stop="no", top_p=1e-5)),
         ("sampling", ["{logit_bias: {5: -.inf}}"], SamplingParams(logit_bias={5: -math.inf})),
     ],
@@ -121,7 +121,8 @@ def test_reference_page_lists_every_key_with_its_default(load):
     )
     assert list(settings) == [spec.name for spec in fields(Settings)]
     assert list(sampling) == [spec.name for spec in fields(Sampling)]
-    assert load("\n".join(f"{key}: {value}" for key, value in settings.items()), model="a/b") == Settings("a/b")
+    spelt_out = load("\n".join(f"{key}: {value}" for key, value in settings.items()), model="a/b")
+    assert spelt_out == Settings("a/b", quantization={"kv_cache": "none"})  # kept, to override an export's
     defaults = "".join(f"\n  {key}: {value}" for key, value in sampling.items())
     assert resolve_sampling(load(f"model: a/b\nsampling:{defaults}").sampling) == Sampling()
     assert f"at most {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels deep" in page

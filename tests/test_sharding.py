@@ -29,6 +29,7 @@ from model_executor.types.request import CachedSequence, Chunk
 from model_executor.types.settings import Settings
 from tests import ernie_layouts, tiny_vl
 from tests.kernels.conftest import on  # noqa: F401
+from tests.kernels.test_moe import exact
 from tests.published import PUBLISHED, published_shapes
 from tests.serving import ROOT
 from tests.test_quantization_checkpoints import publish  # noqa: F401
@@ -178,10 +179,11 @@ def test_a_plugins_own_code_keeps_whole_weights_or_is_refused(saved, tmp_path):
 
 def assert_kernels_match_on_a_share(on, monkeypatch, layer, row_counts):  # noqa: F811
     def both(x, *arguments):
-        on.assert_close(result := fused_experts.triton(x, *arguments), fused_experts.reference(x, *arguments))
+        on.assert_close(result := fused_experts.triton(x, *arguments), exact(x, *arguments))
         return result
 
     monkeypatch.setattr(moe, "fused_experts", both)
+    torch.manual_seed(1)  # With the weights' seed, the first row would be a multiple of the gate's.
     for rows in row_counts:
         types = torch.arange(rows, device=on.device) % len(layer.banks())
         assert layer(on.randn(rows, layer.banks()[0].gate.weight.shape[1]), types).any()

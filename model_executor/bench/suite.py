@@ -82,7 +82,7 @@ def _time_model(
     shape = build_model(settings, checkpoint)
     config, generating = shape.config, [name for name in names if name in WORKLOADS]
     _free_memory()
-    plain = not settings.quantization and all(weight.itemsize > 1 for weight in shape.parameters())
+    plain = not settings.fp8_cache and all(weight.itemsize > 1 for weight in shape.parameters())
     accuracy = check_accuracy(settings, config, generating) if generating and plain else {}
     _free_memory()
     theirs = _time_transformers(settings, config, names, shape.embed_tokens.weight.dtype, device) if baseline else {}

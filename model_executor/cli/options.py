@@ -55,7 +55,7 @@ def start_runner(settings: Settings) -> Runner:
     """Loading takes long enough that silence would look like a hang."""
     print(f"Loading {settings.model} ...", file=sys.stderr)
     began = time.perf_counter()
-    from model_executor.engine.api import Runner
+    from model_executor import Runner
 
     runner = Runner(**vars(settings))
     print(f"Ready in {time.perf_counter() - began:.1f} s.", file=sys.stderr)

@@ -43,7 +43,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def require_cache_support(settings: Settings, device: torch.device) -> None:
-    if "kv_cache" in settings.quantization and device.type == "cuda":
+    if settings.fp8_cache and device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < (8, 9):
             raise ConfigError(
@@ -88,7 +88,7 @@ def build_model(
             model.pooling = Pooler(read_pooling_config(checkpoint, config))
         swap_layers(model, settings.layers)
     model.to(getattr(torch, dtype))
-    if "kv_cache" in settings.quantization and not config.causal:
+    if settings.fp8_cache and not config.causal:
         raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
     if shard is not None:
         if checkpoint.manifest is not None:

@@ -186,7 +186,7 @@ def _schemes(model: Model, settings: Settings) -> dict[str, str]:
 
 
 def _cache_scheme(settings: Settings) -> dict[str, str]:
-    return {"kv_cache": "fp8"} if settings.quantization.get("kv_cache") == "fp8" else {}
+    return {"kv_cache": "fp8"} if settings.fp8_cache else {}
 
 
 def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executor.engine.text import Tokenizer
-from model_executor.layers import MultimodalMoE
 from model_executor.models import Model
 from model_executor.processors.base import Processor
 from model_executor.types.errors import RequestError
@@ -25,8 +24,7 @@ _MEDIA_FIELDS = [name for name in vars(Prompt()) if name.startswith(("image", "v
 class PromptReader:
     def __init__(self, model: Model, tokenizer: Tokenizer | None, processor: Processor | None) -> None:
         self._model, self._tokenizer, self._processor = model, tokenizer, processor
-        image_bank = any(isinstance(module, MultimodalMoE) for module in model.modules())
-        self._types = set(range(3 if image_bank else min(model.config.segments, 2)))
+        self._types = set(range(model.token_type_count))
 
     def read(self, given: Any, *, add_special_tokens: bool = True) -> ModelInputs:
         prompt = Prompt(text=given) if isinstance(given, str) else given

@@ -105,7 +105,7 @@ def step_sessions(
             for sequence, ids in zip(sequences, new_ids, strict=True):
                 sequence.token_ids += ids
             if embeds is None:
-                _mark_types(getattr(runner.model, "image_bank_ids", frozenset()), chunks, new_ids)
+                _mark_types(runner.model.image_bank_ids, chunks, new_ids)
             given = Fence(runner.device)
             hidden = _forward(runner, chunks, rows) if chunks else []
             if rows:

@@ -141,6 +141,8 @@ def _assemble(
 
     limits = {"max_model_len": runner.max_length, "kv_cache_tokens": pool.total * PAGE_SIZE}
     admission = Admission(model, tokenizer, settings, checkpoint.generation_config, limits)
+    if processor is not None:
+        processor.max_tokens = admission.max_length
     prompts = PromptReader(model, tokenizer, processor)
     pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings.max_model_len)
     engine = Engine(runner, Scheduler(pool, settings, chunked=causal))

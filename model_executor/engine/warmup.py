@@ -19,7 +19,6 @@ from torch import Tensor
 
 from model_executor.engine.phases import Phases
 from model_executor.kernels.backend import compiling_in_parallel
-from model_executor.layers import MultimodalMoE
 from model_executor.processors.base import Processor
 from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.runner.model_runner import ModelRunner
@@ -50,8 +49,7 @@ class Warmup:
     def __init__(self, runner: ModelRunner, processor: Processor | None, phases: Phases) -> None:
         self._runner, self._processor, self._phases = runner, processor, phases
         self._on_gpu = runner.device.type == "cuda"
-        image_bank = any(isinstance(module, MultimodalMoE) for module in runner.model.modules())
-        self._typed = image_bank or runner.model.config.segments > 1  # whether a step can have tokens of type 1
+        self._typed = runner.model.token_type_count > 1  # whether a step can have tokens of type 1
         self.report: list[DummyRun] = []
         self.working_bytes = 0  # the most that a run needed beyond what was there before it
         self.plan: PlannedMemory | None = None

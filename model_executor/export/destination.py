@@ -12,8 +12,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from model_executor.engine.interrupts import HeldInterrupt
-from model_executor.loaders.files import read_json_object
 from model_executor.loaders.manifest import MANIFEST
+from model_executor.types.checkpoint_file import read_json_object
 from model_executor.types.errors import ConfigError
 
 

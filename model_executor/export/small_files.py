@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.loaders.files import path_inside
 from model_executor.loaders.hub import SMALL_FILES
 from model_executor.loaders.manifest import MANIFEST, SAMPLING_SECTION
+from model_executor.types.checkpoint_file import path_inside
 from model_executor.types.errors import ConfigError
 from model_executor.types.params import GENERATION_NAMES, SamplingParams
 

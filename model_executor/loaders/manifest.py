@@ -9,8 +9,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from model_executor.loaders.files import read_json_object
 from model_executor.registry import ENTRY_POINTS
+from model_executor.types.checkpoint_file import read_json_object
 from model_executor.types.errors import CheckpointError, ConfigError, RequestError
 from model_executor.types.params import SamplingParams
 from model_executor.types.settings import ALL_WEIGHTS, Settings, load_settings

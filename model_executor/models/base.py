@@ -9,7 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.kernels.linear import linear
-from model_executor.layers import Dense, LearnedPositions, Linear, Pooler, RMSNorm, RotaryEmbedding, WeightMap
+from model_executor.layers import (
+    Dense,
+    LearnedPositions,
+    Linear,
+    MultimodalMoE,
+    Pooler,
+    RMSNorm,
+    RotaryEmbedding,
+    WeightMap,
+)
 from model_executor.models.config import read_model_config
 from model_executor.models.decoder_config import require_options_taken, with_decoder_options
 from model_executor.processors.base import Processor
@@ -27,6 +36,9 @@ class Model(nn.Module):
     #: A model that takes images names its processor and overrides `encode_media`.
     processor: ClassVar[type[Processor] | None] = None
 
+    #: Tokens that go to the image experts wherever they stand, such as the markers around an image.
+    image_bank_ids: frozenset[int] = frozenset()
+
     layers: nn.ModuleList
 
     def __init__(self, config: ModelConfig) -> None:
@@ -34,6 +46,12 @@ class Model(nn.Module):
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.pooling = Pooler(PoolingConfig())
+
+    @property
+    def token_type_count(self) -> int:
+        """How many it tells apart: text, image and video with an image bank, or else the two texts of a pair."""
+        image_bank = any(isinstance(module, MultimodalMoE) for module in self.modules())
+        return 3 if image_bank else min(self.config.segments, 2)
 
     @classmethod
     def read_config(cls, raw: Mapping[str, Any]) -> ModelConfig:

@@ -8,9 +8,9 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
-from importlib import import_module
 from typing import NamedTuple
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -65,7 +65,7 @@ def worker_settings(settings: Settings, model: Model) -> WorkerSettings:
     classes = (cls for each in used for cls in each.values())
     local = [cls.__name__ for cls in classes if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__]
     try:
-        registered = import_module("cloudpickle" if local else "pickle").dumps(used)
+        registered = cloudpickle.dumps(used)
     except Exception as error:
         raise ConfigError(
             f"{', '.join(dict.fromkeys(local)) or 'A registered class'} cannot be sent to the other ranks: {error}. "

@@ -25,7 +25,7 @@ class ModelRunner:
     def __init__(self, model: Model, settings: Settings, max_length: int) -> None:
         self.model, self.max_length = model, max_length
         self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
-        self.cache_dtype = torch.float8_e4m3fn if "kv_cache" in settings.quantization else self.dtype
+        self.cache_dtype = torch.float8_e4m3fn if settings.fp8_cache else self.dtype
         self.max_tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * max_length)
         self.max_sequences = min(settings.max_num_seqs, self.max_tokens)
         axes = model.config.position_axes

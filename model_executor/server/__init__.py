@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. Only `hosting` and what it imports need FastAPI and uvicorn."""
+"""The OpenAI-compatible server. Only `hosting` and what it imports need Starlette and uvicorn."""

@@ -84,7 +84,8 @@ def _quantization(value: Any) -> dict[str, str]:
     schemes = {part: "none" if name.strip().lower() == "none" else name.strip() for part, name in given.items()}
     if (cache := schemes.get("kv_cache", "none")) not in ("none", "fp8"):
         raise ConfigError(f"quantization.kv_cache is {brief(cache)}, but must be fp8 or none.")
-    exceptions = WEIGHT_PARTS if schemes.get(ALL_WEIGHTS, "none") != "none" else ()
+    # A `none` stays where it has something to override: `weights`, or an export's cache.
+    exceptions = ("kv_cache", *(WEIGHT_PARTS if schemes.get(ALL_WEIGHTS, "none") != "none" else ()))
     return {part: name for part, name in schemes.items() if name != "none" or part in exceptions}
 
 
@@ -175,6 +176,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_fields(self, ConfigError)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.quantization.get("kv_cache") == "fp8"
 
 
 def load_settings(source: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> Settings:

@@ -9,7 +9,7 @@ from model_executor.kernels import attention, experts, linear
 from model_executor.kernels.backend import card_of
 from model_executor.kernels.routing import Rule, route
 from tests.kernels.test_attention import problem
-from tests.kernels.test_moe import layer
+from tests.kernels.test_moe import exact, layer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("on", ["cuda-bfloat16", "cuda-float16"], indirect=True)]
 
@@ -37,13 +37,11 @@ def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim):
 def test_experts_with_uneven_and_empty_loads(on, shapes):
     (gates, banks), rule = layer(on, 256, shapes, shared=1), Rule(2, 1, 1e-12)
     gates[0].bias[0, :3] += torch.tensor([-2, 2, -0.2], device=on.device)
-    exact = [experts.Bank(bank.gate_up.float(), bank.down.float()) for bank in banks]
     for tokens in (257, 1000, 1025, 9001):
         x, types = on.randn(tokens, 256), on.ints(torch.rand(tokens) < 0.3) if len(shapes) == 2 else None
         routes = route.triton(x, gates, types, rule)
         assert routes.counts[0] == 0
-        expected = experts.fused_experts.reference(x.float(), routes, exact).to(on.dtype)
-        on.assert_close(experts.fused_experts.triton(x, routes, banks), expected)
+        on.assert_close(experts.fused_experts.triton(x, routes, banks), exact(x, routes, banks))
 
 
 @pytest.mark.parametrize(("rows", "width", "inputs"), [(513, 128, 64), (1400, 4864, 896)])

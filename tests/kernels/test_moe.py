@@ -23,6 +23,12 @@ def layer(on, hidden, shapes, shared=0):
     return gates, banks
 
 
+def exact(x, routes, banks, *rest):
+    """The twin in float32. In 16 bits it rounds more often than the kernel does, and its error would be the larger."""
+    banks = [Bank(bank.gate_up.float(), bank.down.float()) for bank in banks]
+    return fused_experts.reference(x.float(), routes, banks, *rest).to(x.dtype)
+
+
 def visitors(routes):
     return [sorted(row[:count]) for row, count in zip(routes.visits.tolist(), routes.counts.tolist(), strict=True)]
 
@@ -31,7 +37,7 @@ def check(on, x, gates, banks, types, rule):
     routes, expected = route.triton(x, gates, types, rule), route.reference(x, gates, types, rule)
     assert visitors(routes) == visitors(expected) and torch.equal(routes.chosen, expected.chosen)
     torch.testing.assert_close(routes.weights, expected.weights, rtol=2e-5, atol=1e-7)
-    on.assert_close(fused_experts.triton(x, routes, banks), fused_experts.reference(x, expected, banks))
+    on.assert_close(fused_experts.triton(x, routes, banks), exact(x, expected, banks))
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(0, 72), (1, 511), (33, 511), (222, 72)])
@@ -106,13 +112,13 @@ def test_random_shapes(on, seed):
 @pytest.mark.parametrize("shapes", [[(64, 1536)], [(64, 1536), (64, 512)]], ids=["text", "multimodal"])
 def test_ernies_shape_at_every_tile_and_past_32_bit_offsets(on, shapes):
     (gates, banks), rule = layer(on, 2560, shapes, shared=2), Rule(6, 2, 1e-12)
-    exact = [Bank(bank.gate_up.float(), bank.down.float()) for bank in banks]
     for tokens in [*(2**power for power in range(15)), 140_000]:
         x = on.randn(tokens, 2560)
         types = on.ints(torch.rand(tokens) < 0.75) if len(shapes) == 2 else None
         routes = route.triton(x, gates, types, rule)
-        # Among this many tokens a few near-ties flip, so the product is compared on the same routes.
-        same = (routes.weights - route.reference(x, gates, types, rule).weights).abs().amax(1) < 1e-5
+        out, last = fused_experts.triton(x, routes, banks), slice(-(2**14), None)
+        expected = route.reference(x[last], gates, None if types is None else types[last], rule)
+        same = (routes.chosen[last] == expected.chosen).all(1)  # Among this many tokens a few near-ties flip.
         assert same.float().mean() > 0.999
-        expected = fused_experts.reference(x.float(), routes, exact).to(on.dtype)
-        on.assert_close(fused_experts.triton(x, routes, banks), expected)
+        torch.testing.assert_close(routes.weights[last][same], expected.weights[same], rtol=0, atol=1e-5)
+        on.assert_close(out[last][same], exact(x[last], expected, banks)[same])
