@@ -70,13 +70,13 @@ def test_first_given_value_wins_even_if_it_is_zero_or_empty():
     request = SamplingParams(temperature=0, stop=[])
     runner = SamplingParams(temperature=0.8, top_k=-1, stop="x")
     checkpoint = SamplingParams(top_k=20, top_p=0.9)
-    assert resolve_sampling(request, runner, checkpoint) == Sampling(temperature=0, top_p=0.9)
+    assert resolve_sampling(request, checkpoint.given() | runner.given()) == Sampling(temperature=0, top_p=0.9)
     assert [spec.name for spec in fields(Sampling)] == [spec.name for spec in fields(SamplingParams)]
 
 
 def test_lengths_must_agree_across_layers():
     with pytest.raises(RequestError, match=r"min_new_tokens is 5.*max_new_tokens.*4"):
-        resolve_sampling(SamplingParams(max_new_tokens=4), SamplingParams(min_new_tokens=5))
+        resolve_sampling(SamplingParams(max_new_tokens=4), {"min_new_tokens": 5})
 
 
 def test_generation_config():

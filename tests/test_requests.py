@@ -66,6 +66,7 @@ def assert_usable(runner, reference):
         ([-1], {}, "-1 at position 0 is out of range"),
         ([2**70], {}, "token ids"),
         ([1.5], {}, "integers"),
+        ([5, 1.5], {}, "integers"),
         (None, {}, "empty"),
         ("\ud800", {}, "surrogate"),
         (Prompt(text="a", token_ids=[5]), {}, "not both"),

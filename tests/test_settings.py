@@ -124,6 +124,6 @@ def test_reference_page_lists_every_key_with_its_default(load):
     spelt_out = load("\n".join(f"{key}: {value}" for key, value in settings.items()), model="a/b")
     assert spelt_out == Settings("a/b", quantization={"kv_cache": "none"})  # kept, to override an export's
     defaults = "".join(f"\n  {key}: {value}" for key, value in sampling.items())
-    assert resolve_sampling(load(f"model: a/b\nsampling:{defaults}").sampling) == Sampling()
+    assert resolve_sampling(load(f"model: a/b\nsampling:{defaults}").sampling, {}) == Sampling()
     assert f"at most {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels deep" in page
     assert load(page.split("```yaml")[1].split("```")[0]).max_model_len == 32768

@@ -40,7 +40,7 @@ class Admission:
         """`limits` are the bounds on a request's length, by the name of the setting behind each."""
         self._model, self._tokenizer, self._settings = model, tokenizer, settings
         self._limit_name, self.max_length = min(limits.items(), key=lambda limit: limit[1])
-        self._defaults = settings.sampling, generation_defaults(generation_config)
+        self._defaults = generation_defaults(generation_config).given() | settings.sampling.given()
         self._eos = _end_tokens(generation_config, model, tokenizer)
         self.grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
 
@@ -54,7 +54,7 @@ class Admission:
         require_task(self._model, "generate")
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"params must be SamplingParams, not {type(params).__name__}.")
-        sampling, vocab = resolve_sampling(params or SamplingParams(), *self._defaults), self._model.config.vocab_size
+        sampling, vocab = resolve_sampling(params or SamplingParams(), self._defaults), self._model.config.vocab_size
         for name, tokens in (("stop_token_ids", sampling.stop_token_ids), ("logit_bias", sampling.logit_bias)):
             if max(tokens, default=0) >= vocab:
                 raise RequestError(f"{name} holds the token id {max(tokens)}, but the vocabulary has {vocab} tokens.")

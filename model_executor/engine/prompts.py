@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -31,19 +33,19 @@ class PromptReader:
         if not isinstance(prompt, Prompt):
             prompt = Prompt(token_ids=prompt)
         for name, value in vars(prompt).items():
-            check_readable(value, name)
+            if value is not None:
+                check_readable(value, name)
         if prompt.text is not None and prompt.token_ids is not None:
             raise RequestError("A prompt has text or token_ids, not both.")
         if prompt.embeds is not None:
             prompt = self._with_ranges(prompt)
         elif prompt.embed_ranges is not None:
             raise RequestError("embed_ranges is given without embeds.")
-        if prompt.token_ids is not None:
-            prompt = replace(prompt, token_ids=checked_token_ids(self._model, prompt.token_ids))
-        else:
+        if prompt.token_ids is None:
             self.check_text(prompt.text)
+        ids = None if prompt.token_ids is None else checked_token_ids(self._model, prompt.token_ids)
 
-        inputs = self._lay_out(prompt, add_special_tokens)
+        inputs = self._lay_out(prompt, ids, add_special_tokens)
         if prompt.text is not None:
             checked_token_ids(self._model, inputs.token_ids)  # A tokenizer can have more tokens than its model.
         if prompt.embeds is not None:
@@ -88,14 +90,14 @@ class PromptReader:
         except UnicodeEncodeError as error:
             raise RequestError(f"The prompt is not valid Unicode: it has a lone surrogate at {error.start}.") from None
 
-    def _lay_out(self, prompt: Prompt, add_special_tokens: bool) -> ModelInputs:
+    def _lay_out(self, prompt: Prompt, ids: list[int] | None, add_special_tokens: bool) -> ModelInputs:
         if self._processor is not None:
-            return self._processor.prepare(prompt, add_special_tokens=add_special_tokens)
+            return self._processor.prepare(replace(prompt, token_ids=ids), add_special_tokens=add_special_tokens)
         for name in _MEDIA_FIELDS:
             if (media := getattr(prompt, name)) is not None and not (isinstance(media, list | tuple) and not media):
                 raise RequestError(f"The prompt has {name}, but {type(self._model).__name__} takes only text.")
-        if prompt.text is None:
-            return ModelInputs(list(prompt.token_ids))  # type: ignore[arg-type]
+        if ids is not None:
+            return ModelInputs(ids)
         assert self._tokenizer is not None
         return ModelInputs(self._tokenizer.encode(prompt.text, add_special_tokens=add_special_tokens, verbose=False))
 
@@ -109,7 +111,14 @@ class PromptReader:
 
 
 def checked_token_ids(model: Model, given: object) -> list[int]:
-    ids, vocab = _integers(given, "The prompt's token ids", "iu"), model.config.vocab_size
+    """A new list of Python ints."""
+    vocab = model.config.vocab_size
+    if type(given) is list and given and type(given[0]) is int:  # The usual case, in a quarter of the time.
+        with suppress(TypeError, OverflowError, RuntimeError):
+            (unsigned := array("I")).fromlist(given)
+            if type(sum(given)) is int and np.asarray(unsigned).max() < vocab:  # The sum shows numpy's and torch's.
+                return given.copy()
+    ids = _integers(given, "The prompt's token ids", "iu")
     if not len(ids):
         raise RequestError("The prompt is empty. Give at least one token.")
     if len(strays := np.flatnonzero((ids < 0) | (ids >= vocab))):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -134,7 +134,7 @@ class SamplingParams(KnownKeywords):
 
     def given(self) -> dict[str, Any]:
         """The fields that are not None."""
-        return {spec.name: value for spec in fields(self) if (value := getattr(self, spec.name)) is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,11 +179,9 @@ def _check_lengths(least: int | None, most: int | None) -> None:
         raise RequestError(f"min_new_tokens is {least}, but must be at most max_new_tokens, which is {most}.")
 
 
-def resolve_sampling(*layers: SamplingParams) -> Sampling:
-    """Take each field from the first layer that gives it."""
-    values: dict[str, Any] = {}
-    for layer in reversed(layers):
-        values.update(layer.given())
+def resolve_sampling(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampling:
+    """What `params` leaves open comes from `defaults`, or else from `Sampling` itself."""
+    values = {**defaults, **params.given()}
     _check_lengths(values.get("min_new_tokens"), values.get("max_new_tokens"))
     return Sampling(**values)
 
