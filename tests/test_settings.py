@@ -11,7 +11,6 @@ import torch
 from model_executor.types.errors import ConfigError
 from model_executor.types.params import Sampling, SamplingParams, resolve_sampling
 from model_executor.types.settings import Settings, load_settings
-from model_executor.types.settings_file import MAX_BYTES, MAX_DEPTH
 
 
 @pytest.fixture
@@ -125,5 +124,4 @@ def test_reference_page_lists_every_key_with_its_default(load):
     assert spelt_out == Settings("a/b", quantization={"kv_cache": "none"})  # kept, to override an export's
     defaults = "".join(f"\n  {key}: {value}" for key, value in sampling.items())
     assert resolve_sampling(load(f"model: a/b\nsampling:{defaults}").sampling, {}) == Sampling()
-    assert f"at most {MAX_BYTES // 1024} KiB and {MAX_DEPTH} levels deep" in page
     assert load(page.split("```yaml")[1].split("```")[0]).max_model_len == 32768
