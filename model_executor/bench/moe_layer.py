@@ -9,7 +9,7 @@ import torch
 
 from model_executor.bench.floor import BYTES_PER_SECOND, FLOPS, expert_costs
 from model_executor.bench.timing import graph_seconds
-from model_executor.kernels.backend import compiling_in_parallel
+from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.layers import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.loaders.load import randomize_weights
 

@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from model_executor.bench.timing import graph_seconds
 from model_executor.kernels.attention import attend
-from model_executor.kernels.backend import Card, card_of, compiling_in_parallel, power_of_two, triton
+from model_executor.kernels.backend import Card, card_of, power_of_two, triton
 from model_executor.kernels.experts import grouped_product
+from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format
 from model_executor.kernels.routing import Gate, route

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from model_executor.engine.phases import Phases
-from model_executor.kernels.backend import compiling_in_parallel
+from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.processors.base import Processor
 from model_executor.runner.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.runner.model_runner import ModelRunner

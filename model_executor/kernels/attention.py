@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, card_of, launch, let_next_start, tl, triton, wait
+from model_executor.kernels.backend import Kernel, card_of, let_next_start, tl, triton, wait
+from model_executor.kernels.launch import launch
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
 from model_executor.kernels.tiles import Tile, attention_tile, hopper_attends
 from model_executor.kernels.traced import attention_traced

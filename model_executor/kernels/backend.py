@@ -1,12 +1,9 @@
-"""What all kernels share: the choice between Triton and the twin, and how a launch overlaps the one before it."""
+"""What all kernels share: the choice between Triton and the twin, the card, and how launches overlap."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -32,8 +29,6 @@ __all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_submitted = ContextVar[set[Any] | None]("submitted", default=None)  # the launches within `compiling_in_parallel`
 
 
 @dataclass
@@ -84,46 +79,6 @@ def cdiv(numerator: int, denominator: int) -> int:
 def power_of_two(n: int) -> int:
     """The smallest power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
-
-
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **constants: Any) -> None:
-    """Run a kernel whose constant `OVERLAP` says whether it may start before the previous one has finished.
-
-    Such a kernel must call `wait` before it touches any memory but weights, which no kernel writes.
-    """
-    if 0 in grid:
-        return
-    if (submitted := _submitted.get()) is not None:
-        # Layers repeat each other, and Triton takes long to tell that it has a kernel already.
-        if (key := (kernel.fn, _kind((first, *args)), *constants.items())) in submitted:
-            return
-        submitted.add(key)
-    overlap = card_of(first.device).hopper
-    kernel.run(first, *args, grid=grid, warmup=submitted is not None, OVERLAP=overlap, launch_pdl=overlap, **constants)
-
-
-def _kind(argument: Any) -> Any:
-    """Variants that this fails to tell apart are compiled by their first real launch."""
-    if isinstance(argument, tuple):
-        return tuple(map(_kind, argument))
-    if isinstance(argument, int):
-        return argument
-    return getattr(argument, "dtype", type(argument))
-
-
-@contextmanager
-def compiling_in_parallel() -> Iterator[None]:
-    """Within this block kernels are compiled, on all cores, but not run: their outputs hold garbage."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
-        token = _submitted.set(set())
-        try:
-            yield
-        finally:
-            _submitted.reset(token)
-
-
-def is_compiling() -> bool:
-    return _submitted.get() is not None
 
 
 @triton.jit

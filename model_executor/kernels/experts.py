@@ -12,17 +12,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from model_executor.kernels.backend import (
-    Kernel,
-    card_of,
-    cdiv,
-    launch,
-    let_next_start,
-    power_of_two,
-    tl,
-    triton,
-    wait,
-)
+from model_executor.kernels.backend import Kernel, card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.launch import launch
 from model_executor.kernels.linear import linear_reference, swiglu_reference
 from model_executor.kernels.packed import Weight
 from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
@@ -76,7 +67,7 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_o
         if kind is None and all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights):
             from model_executor.kernels.hopper.product import multiply
 
-            multiply(rows, out, routes, cast(list[Tensor], weights), out is inner, 0 if out_of else banks[0].shared)
+            multiply(rows, out, routes, cast(list[Tensor], weights), out is inner)
         else:
             tile = product_tile(card, x.itemsize, kind, load, *weights[0].shape[1:])
             grouped_product(rows, out, routes, weights, out is inner, kind == NATIVE_FP8, tile)

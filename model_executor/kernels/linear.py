@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, card_of, cdiv, launch, let_next_start, tl, triton, wait
+from model_executor.kernels.backend import Kernel, card_of, cdiv, let_next_start, tl, triton, wait
+from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.tiles import NATIVE_FP8, expert_load, hopper_multiplies, product_tile

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, launch, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.backend import Kernel, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.launch import launch
 
 
 def rms_norm_reference(
@@ -42,7 +43,8 @@ def _rms_norm_kernel(
     let_next_start(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
-    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    row = tl.num_programs(0) - 1 - tl.program_id(0)  # The rows that were written last are still in L2.
+    offsets = row.to(tl.int64) * SIZE + columns
     weight = tl.load(weight_ptr + columns, inside, 0.0)
     wait(OVERLAP)
     x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)

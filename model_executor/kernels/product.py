@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from model_executor.kernels.backend import (
-    TensorDescriptor,
-    card_of,
-    launch,
-    let_next_start,
-    power_of_two,
-    tl,
-    triton,
-    wait,
-)
+from model_executor.kernels.backend import TensorDescriptor, card_of, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed, Weight, packed_product, storage
 from model_executor.kernels.tiles import NATIVE_FP8, Tile
 from model_executor.kernels.vector import weight_rows

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, launch, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.backend import Kernel, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.launch import launch
 
 
 class Rotation(NamedTuple):

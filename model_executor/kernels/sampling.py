@@ -8,7 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, cdiv, launch, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.backend import Kernel, cdiv, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.launch import launch
 
 #: Drawn for a row that has NaN or infinite logits, or no token left to choose.
 FAILED = -1

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from model_executor.kernels.backend import card_of, cdiv, launch, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed, Weight, storage, unpack_bytes, unpack_pairs
 from model_executor.kernels.tiles import Tile, vector_tile
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.engine.memory import Memory, memory_of
-from model_executor.kernels.backend import compiling_in_parallel, is_compiling
+from model_executor.kernels.launch import compiling_in_parallel, is_compiling
 from model_executor.layers.sharding import Shard
 from model_executor.models import Model
 from model_executor.models.sharding import vocabulary_of

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from model_executor.kernels import attention, backend, experts, linear, norm, product, rope, routing, sampling, vector
 from model_executor.kernels.hopper import attention as hopper_attention
 from model_executor.kernels.hopper import product as hopper_product
+from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.kernels.packed import Packed
 from model_executor.types.batch import Sequences
 
@@ -111,7 +112,7 @@ def compiled_kernels():
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
-    with backend.compiling_in_parallel():
+    with compiling_in_parallel():
         for dtype, tokens in [(torch.bfloat16, 1), (torch.bfloat16, 8192), (torch.float32, 8192)]:
             launch_everything(dtype, tokens)
         fp8, int8, int4 = torch.float8_e4m3fn, torch.int8, torch.uint8

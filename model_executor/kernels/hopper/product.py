@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from model_executor.kernels.backend import card_of, launch, let_next_start, wait
+from model_executor.kernels.backend import card_of, let_next_start, wait
 from model_executor.kernels.hopper.rings import (
     REGISTERS,
     ROWS,
@@ -37,6 +37,7 @@ from model_executor.kernels.hopper.rings import (
     take,
 )
 from model_executor.kernels.hopper.tickets import hand_in, next_ticket, ticket_counter
+from model_executor.kernels.launch import launch
 from model_executor.kernels.routing import Routes
 
 N, K, STAGES = gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
@@ -44,58 +45,58 @@ _BAND = gl.constexpr(8)  # row tiles
 _ROWS_LAYOUT, _WEIGHTS_LAYOUT = operand_layout(2), operand_layout(3)
 
 
-def multiply(
-    x: Tensor, out: Tensor, routes: Routes | None, weights: Sequence[Tensor], gated: bool, shared: int = 0
-) -> None:
-    """As `experts.grouped_product`. Without `routes`, every row meets the one matrix, which must be `gated`.
+class _Blocks(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """The checks take as long as a launch, and the driver makes them again."""
 
-    The last `shared` experts of the first bank meet all rows in order. Such rows are copied in blocks, as those of the
-    second product are, which costs a tenth less than gathering them.
-    """
+
+def multiply(x: Tensor, out: Tensor, routes: Routes | None, weights: Sequence[Tensor], gated: bool) -> None:
+    """As `experts.grouped_product`. Without `routes`, every row meets the one matrix, which must be `gated`."""
     halves, banks = 2 if gated else 1, [None, None]
     for index, bank in enumerate(weights):
         outputs, inputs = bank.shape[-2] // halves, bank.shape[-1]
         shape, block = [bank.numel() // (outputs * inputs), outputs, inputs], [halves, N.value // halves, K.value]
-        banks[index] = TensorDescriptor(bank, shape, [outputs * inputs, inputs, 1], block, _WEIGHTS_LAYOUT)
+        banks[index] = _Blocks(bank, shape, [outputs * inputs, inputs, 1], block, _WEIGHTS_LAYOUT)
+    gather, block = gated and routes is not None, [WORKERS.value * ROWS.value, K.value]
     counts, visits, (tokens, slots) = (*routes[2:], routes.weights.shape) if routes else (None, None, (x.shape[0], 1))
     launch(
-        _product_kernel, (card_of(x.device).processors,), out, x if gated and routes else None,
-        TensorDescriptor.from_tensor(x, [WORKERS.value * ROWS.value, K.value], _ROWS_LAYOUT), *banks,
+        _product_kernel, (card_of(x.device).processors,), out,
+        x if gather else _Blocks(x, x.shape, x.stride(), block, _ROWS_LAYOUT), *banks,
         ticket_counter(x.device), counts, visits, tokens,
-        SHARED=shared, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots,
+        GATHER=gather, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots,
     )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _product_kernel(
-    out_ptr: gl.tensor, gather_ptr: gl.tensor, x: gl.tensor, text: gl.tensor, image: gl.tensor,
+    out_ptr: gl.tensor, x: gl.tensor, text: gl.tensor, image: gl.tensor,
     tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
-    SHARED: gl.constexpr, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr, SLOTS: gl.constexpr, OVERLAP: gl.constexpr,
+    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr, SLOTS: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: gl.constexpr = text.block_shape[0]
     x_blocks = gl.allocate_shared_memory(text.dtype, [STAGES, WORKERS * ROWS, K], operand_layout(2))
     blocks = gl.allocate_shared_memory(text.dtype, [STAGES, HALVES, N // HALVES, K], text.layout)
-    rings = new_orders(), new_ring(STAGES, 1 if gather_ptr is None else 1 + THREADS), x_blocks, blocks
+    rings = new_orders(), new_ring(STAGES, 1 + THREADS if GATHER else 1), x_blocks, blocks
     wait(OVERLAP)
     gl.warp_specialize([
         (_work, (rings, out_ptr, visits_ptr, tokens, 0, OUT_STRIDE)),
         (_work, (rings, out_ptr, visits_ptr, tokens, 1, OUT_STRIDE)),
-        (_load, (rings, gather_ptr, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, SHARED, X_STRIDE, SLOTS)),
+        (_load, (rings, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS)),
     ], [4, 4], REGISTERS)  # fmt: skip
     let_next_start(OVERLAP)
 
 
 @gluon.jit
 def _load(
-    rings: gl.tuple, gather_ptr: gl.tensor, x: gl.tensor, text: gl.tensor, image: gl.tensor,
+    rings: gl.tuple, x: gl.tensor, text: gl.tensor, image: gl.tensor,
     tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
-    SHARED: gl.constexpr, X_STRIDE: gl.constexpr, SLOTS: gl.constexpr,
+    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, SLOTS: gl.constexpr,
 ) -> None:  # fmt: skip
-    orders, _, _, blocks = rings
+    orders, ring, x_blocks, blocks = rings
     HALVES: gl.constexpr = blocks.shape[1]
     layout: gl.constexpr = row_layout(1, K)
     row, column = gl.arange(0, WORKERS * ROWS, gl.SliceLayout(1, layout)), gl.arange(0, K, gl.SliceLayout(0, layout))
-    ticket, sent, turn, expert, tiles_before, rows_before = gl.program_id(0), 0, 0, 0, 0, 0
+    ticket, expert, sent, turn, tiles_before, rows_before = gl.program_id(0), gl.to_tensor(0), 0, 0, 0, 0
     for BANK in gl.static_range(1 if image is None else 2):
         bank = image if BANK else text
         column_tiles, steps = bank.shape[1] // (N // HALVES), bank.shape[2] // K
@@ -108,40 +109,24 @@ def _load(
                 within, height = ticket - tiles_before - band * column_tiles, gl.minimum(row_tiles - band, _BAND)
                 done, column_tile = (band + within % height) * WORKERS * ROWS, within // height
                 send_order(orders, sent, (steps, expert, done, count, rows_before, column_tile))
-                corner = matrix, column_tile * (N // HALVES)
-                if gather_ptr is None:
-                    _load_tile(rings, turn, steps, bank, corner, x, rows_before + done, None, False)
-                elif SHARED > 0 and BANK == 0 and matrix >= bank.shape[0] - SHARED * HALVES:
-                    _load_tile(rings, turn, steps, bank, corner, x, done, None, True)
-                else:
+                if GATHER:
                     live = done + row < count
                     visit = gl.load(visits_ptr + expert.to(gl.int64) * tokens + done + row, live, 0)
-                    pointers = gather_ptr + (visit // SLOTS).to(gl.int64)[:, None] * X_STRIDE + column[None, :]
-                    _load_tile(rings, turn, steps, bank, corner, pointers, None, live, True)
+                    pointers = x + (visit // SLOTS).to(gl.int64)[:, None] * X_STRIDE + column[None, :]
+                for step in range(steps):
+                    stage = claim(ring, turn + step)
+                    full = ring[0].index(stage)
+                    if GATHER:
+                        copy_rows(x_blocks.index(stage), pointers + step * K, live[:, None])
+                        full_once_copied(ring, stage)
+                    mbarrier.expect(full, 2 * K * (N if GATHER else N + WORKERS * ROWS))
+                    copy_block(bank, [matrix, column_tile * (N // HALVES), step * K], full, blocks.index(stage))
+                    if not GATHER:
+                        copy_block(x, [rows_before + done, step * K], full, x_blocks.index(stage))
                 ticket, sent, turn = next_ticket(tickets_ptr), sent + 1, turn + steps
             expert, tiles_before, rows_before = expert + 1, tiles_before + row_tiles * column_tiles, rows_before + count
     send_order(orders, sent, (0,))  # no steps: the end
     hand_in(tickets_ptr, ticket, tiles_before)
-
-
-@gluon.jit
-def _load_tile(
-    rings: gl.tuple, turn: gl.tensor, steps: gl.tensor, bank: gl.tensor, corner: gl.tuple,
-    x: gl.tensor, first_row: gl.tensor, live: gl.tensor, ALL_ARRIVE: gl.constexpr,
-) -> None:  # fmt: skip
-    """x is a descriptor of rows that run on from `first_row`, or else pointers to the `live` rows."""
-    _, ring, x_blocks, blocks = rings
-    for step in range(steps):
-        stage = claim(ring, turn + step)
-        full = ring[0].index(stage)
-        if first_row is None:
-            copy_rows(x_blocks.index(stage), x + step * K, live[:, None])
-        if ALL_ARRIVE:
-            full_once_copied(ring, stage)
-        mbarrier.expect(full, 2 * K * (N if first_row is None else N + WORKERS * ROWS))
-        copy_block(bank, [corner[0], corner[1], step * K], full, blocks.index(stage))
-        if first_row is not None:
-            copy_block(x, [first_row, step * K], full, x_blocks.index(stage))
 
 
 @gluon.jit
