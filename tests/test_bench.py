@@ -9,6 +9,7 @@ from model_executor.bench import floor
 from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.workloads import WORKLOADS
 from model_executor.cli import main
+from model_executor.cli.bench import _duration
 from model_executor.engine.loading import build_model
 from model_executor.kernels.rope import rotate
 from model_executor.loaders.checkpoint import Checkpoint
@@ -82,3 +83,7 @@ def test_floors_equal_those_worked_out_separately(shape, workload, worked_out):
     settings = load_settings(SHAPES / f"{shape}.yaml", {})
     model = build_model(settings, Checkpoint(settings.model))
     assert floor.floor_seconds(model, WORKLOADS[workload]) == pytest.approx(worked_out, rel=0.015)
+
+
+def test_times_from_a_millisecond_have_four_digits():
+    assert [*map(_duration, (1.1034e-3, 0.05, 0.83412, 1.2344))] == ["1.103 ms", "50.00 ms", "0.8341 s", "1.234 s"]

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from model_executor import CheckpointError, ConfigError, RequestError
+from model_executor.bench.baseline import time_transformers
 from model_executor.cli import main
 from model_executor.layers import Attention, DecoderLayer, GatedMLP, TextMoE, WeightMap
 from model_executor.models.ernie4_5 import ErnieMoE
@@ -18,7 +19,9 @@ from model_executor.models.llama import Llama
 from model_executor.processors.ernie4_5_vl import ErnieProcessor
 from model_executor.registry import MODELS
 from model_executor.testing import CheckFailed, check_model
+from model_executor.testing.reference import transformers_config
 from model_executor.types.batch import PAGE_SIZE
+from model_executor.types.settings import Settings
 from tests import plugin_models, tiny_vl
 from tests.published import PUBLISHED
 from tests.tiny_text import copy_of
@@ -193,6 +196,18 @@ def test_random_weights_shorten_a_window_until_it_counts(tmp_path, standing_in):
     for options, row in (({"weights": "random"}, 16), ({"tokens": 120}, 100)):
         with pytest.raises(CheckFailed, match=f"at layer 0 attention: .* first in row {row}$"):
             check_model(tmp_path, device="cpu", **options)
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "experts_implementation"])
+def test_a_config_chooses_no_code_for_transformers(key, saved, tmp_path):
+    named = {key: "no-such-kernel"}
+    vision = transformers_config({"model_type": "idefics3", **named, "text_config": named, "vision_config": named})
+    for part in (vision, vision.text_config, vision.vision_config):
+        assert part._attn_implementation is None and part._experts_implementation is None
+    folder = copy_of(saved("llama")[0], tmp_path, **named, architectures=["AutoProcessor", "LlamaForCausalLM"])
+    shape = Llama.read_config(json.loads((folder / "config.json").read_text()))
+    assert places(check_model(folder, device="cpu", tokens=4))[-1] == "decoding"
+    assert time_transformers(Settings(str(folder)), shape, ["decode1"], torch.float32, torch.device("cpu"))["decode1"]
 
 
 def test_a_reference_of_the_callers(saved, tmp_path, standing_in):

@@ -130,6 +130,9 @@ def test_a_vocabulary_with_a_mark_and_its_class_named_in_config_json(tmp_path):
     (tmp_path / "vocab.txt").write_text("cat\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n", "utf-8-sig")
     (tmp_path / "config.json").write_text('{"model_type": "llama", "tokenizer_class": "BertTokenizer"}')
     assert load_tokenizer(tmp_path).encode("cat dog") == [2, 0, 1, 3]
+    (tmp_path / "vocab.txt").write_text("cat\n")
+    with pytest.raises(CheckpointError, match=r"vocab\.txt.*\[UNK\]"):
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "special_tokens_map.json"])

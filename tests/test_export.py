@@ -220,6 +220,12 @@ def test_bad_tensors_are_refused(tmp_path, name, change, message):
         Runner(tmp_path, device="cpu")
 
 
+def test_a_lost_shard_is_named(tmp_path):
+    (copy_of(V1, tmp_path) / SHARD).unlink()
+    with pytest.raises(ModelExecutorError, match=f"{SHARD} is missing"):
+        Runner(tmp_path, device="cpu")
+
+
 def test_nothing_is_overwritten_unasked(tmp_path, capsys):
     (empty := tmp_path / "empty").mkdir()
     (other := tmp_path / "other").mkdir()

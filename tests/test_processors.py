@@ -249,11 +249,33 @@ def test_ernie_bad_settings_name_the_cause(tmp_path: Path) -> None:
         '{"image_std": [1, 0, 1]}': "image_std is",
         '{"resample": "bicubic"}': "resample is 'bicubic'",
         '{"size": {"longest_edge": "big"}}': "size is",
-        '{"do_resize": false}': "do_resize is False.*nothing else is implemented",
     }.items():
         (tmp_path / "preprocessor_config.json").write_text(text)
         with pytest.raises(CheckpointError, match=cause):
             ernie(tmp_path)
+
+
+def test_without_resizing_or_sampling_only_what_needs_them_is_refused(tmp_path: Path) -> None:
+    (tmp_path / "preprocessor_config.json").write_text('{"do_resize": false, "max_image_size": {"longest_edge": 32}}')
+    video = {"do_sample_frames": False, "num_frames": 2, "max_frames": 6, "min_pixels": 1}
+    (tmp_path / "video_preprocessor_config.json").write_text(json.dumps(video))
+    processor, image = ernie(tmp_path), noise(84, 56)
+    expected = transformers.Ernie4_5_VLMoeImageProcessorPil(do_resize=False)(image, return_tensors="pt")
+    assert prepare(processor, token_ids=[5, 6]).token_ids == [5, 6]
+    assert torch.equal(media(prepare(processor, token_ids=ONE_IMAGE, images=[image]))[0], expected["pixel_values"])
+    assert media(prepare(processor, token_ids=ONE_VIDEO, videos=[[noise(90, 60)] * 6]), "grid_thw")[0][0] == 6
+    assert len(processor.pixels.sampling.pick(6, 30.0)) == 6
+    with pytest.raises(RequestError, match=r"do_resize.*90x60.*84x56"):
+        prepare(processor, token_ids=ONE_IMAGE, images=[noise(90, 60)])
+    with pytest.raises(RequestError, match=r"do_sample_frames.*7 frames"):
+        prepare(processor, token_ids=ONE_VIDEO, videos=[[image] * 7])
+
+    config = {"vision_config": {"patch_size": 16}, "scale_factor": 2, "image_token_id": IMAGE}
+    tiled, small = Idefics3Processor(tmp_path, config, None, None), noise(30, 20)
+    tiles = Idefics3ImageProcessorPil(do_resize=False, max_image_size={"longest_edge": 32})([small])["pixel_values"][0]
+    assert np.array_equal(torch.stack(media(prepare(tiled, token_ids=[IMAGE], images=[small]))), tiles)
+    with pytest.raises(RequestError, match=r"do_resize.*at most 128"):
+        prepare(tiled, token_ids=[IMAGE], images=[noise(129, 20)])
 
 
 def test_media_past_the_length_limit_are_not_read(tmp_path: Path, smol: Idefics3Processor) -> None:

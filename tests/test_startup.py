@@ -61,12 +61,13 @@ def test_an_answer_serves_one_config_and_one_transformers(answers, monkeypatch):
     assert len(list(answers.iterdir())) == 3
 
 
-def test_a_cut_or_unwritable_answer_is_asked_for_again(answers, monkeypatch):
+def test_a_damaged_or_unwritable_answer_is_asked_for_again(answers, monkeypatch):
     asked = with_defaults({"model_type": "llama"})
     [file] = answers.iterdir()
     whole = file.read_text()
-    for length in (0, len(whole) // 2):
-        file.write_text(whole[:length])
+    for damaged in ("", whole[: len(whole) // 2], whole.replace(": 4096", ": 4097"), "[]", "\0" * len(whole)):
+        file.write_text(damaged)
         assert with_defaults({"model_type": "llama"}) == asked and file.read_text() == whole
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(file))
-    assert with_defaults({"model_type": "llama"}) == asked
+    for folder in (str(file), "~no-such-user"):
+        monkeypatch.setenv("TRITON_CACHE_DIR", folder)
+        assert with_defaults({"model_type": "llama"}) == asked

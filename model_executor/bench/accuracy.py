@@ -16,10 +16,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from model_executor.bench.reference import model_inputs, random_model, transformers_config
+from model_executor.bench.baseline import model_inputs, random_model
 from model_executor.bench.workloads import requests
 from model_executor.engine.api import Runner
 from model_executor.engine.loading import choose_device
+from model_executor.testing.reference import transformers_config
 from model_executor.types.model_config import ModelConfig
 from model_executor.types.prompt import Prompt
 from model_executor.types.settings import Settings
@@ -98,12 +99,8 @@ def _replay(reference: Any, samples: list[_Sample]) -> Iterator[tuple[str, Tenso
     for sample in samples:
         first = sample.ours["prefill"][0].start
         inputs = model_inputs(reference, [sample.prompt])
-        with _fused_attention():
+        # With grouped heads in float32, torch would hold the whole score matrix, which 32,000 tokens do not allow.
+        with mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False):
             logits = reference(**inputs, use_cache=False, logits_to_keep=inputs["input_ids"].shape[1] - first).logits[0]
         for phase, (positions, ours) in sample.ours.items():
             yield phase, ours, logits[positions.start - first : positions.stop - first].clone()
-
-
-def _fused_attention() -> Any:
-    """With grouped heads in float32, torch would hold the whole score matrix, which 32,000 tokens do not allow."""
-    return mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False)

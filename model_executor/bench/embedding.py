@@ -28,9 +28,10 @@ def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3)
         from sentence_transformers import SentenceTransformer
     except ImportError:
         raise ConfigError("This benchmark needs its reference: pip install sentence-transformers.") from None
-    reference = SentenceTransformer(model, device=device)
-    texts = mixed_texts(list(reference.tokenizer.get_vocab()), count)
-    with Runner(model=model, device=device) as runner:
+    with Runner(model=model, device=device) as runner:  # first, since it refuses a modules.json that names other code
+        own_kernels = dict.fromkeys(("attn_implementation", "experts_implementation"))  # not those of config.json
+        reference = SentenceTransformer(model, device=device, trust_remote_code=False, model_kwargs=own_kernels)
+        texts = mixed_texts(list(reference.tokenizer.get_vocab()), count)
         contenders: dict[str, Callable[[list[str]], Tensor]] = {
             "": lambda given: runner.embed(given, PoolingParams(truncate=True)),  # as the reference does
             "reference_": lambda given: torch.from_numpy(reference.encode(given, show_progress_bar=False)),

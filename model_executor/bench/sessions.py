@@ -13,7 +13,6 @@ from model_executor.bench.timing import wall_seconds
 from model_executor.engine.api import Runner
 
 PREFIX, STEPS = 107, 200
-SESSIONS = {"session1": 1, "session32": 32}
 
 
 def _median_step(step: Callable[[Any], Any], state: Any) -> float:

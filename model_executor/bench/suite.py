@@ -5,9 +5,8 @@ from __future__ import annotations
 import gc
 import platform
 import shlex
-import statistics
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -17,21 +16,20 @@ import torch
 
 from model_executor.bench import floor
 from model_executor.bench.accuracy import check_accuracy
+from model_executor.bench.baseline import time_transformers
 from model_executor.bench.embedding import time_embedding
 from model_executor.bench.http import time_http
 from model_executor.bench.moe_layer import time_moe_layer
-from model_executor.bench.reference import auto_class, model_inputs, random_model, transformers_config
 from model_executor.bench.scheduling import time_scheduling
-from model_executor.bench.sessions import SESSIONS, time_sessions, time_transformers_sessions
+from model_executor.bench.sessions import time_sessions
 from model_executor.bench.startup import time_startup
-from model_executor.bench.timing import kernel_profile, wall_seconds
-from model_executor.bench.workloads import OVER_HTTP, WORKLOADS, requests
+from model_executor.bench.timing import kernel_profile, time_workload
+from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WORKLOADS, requests
 from model_executor.engine.api import Runner
 from model_executor.engine.loading import build_model, choose_device
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import ConfigError
-from model_executor.types.model_config import ModelConfig
 from model_executor.types.params import SamplingParams
 from model_executor.types.prompt import Prompt
 from model_executor.types.settings import Settings
@@ -85,7 +83,7 @@ def _time_model(
     plain = not settings.fp8_cache and all(weight.itemsize > 1 for weight in shape.parameters())
     accuracy = check_accuracy(settings, config, generating) if generating and plain else {}
     _free_memory()
-    theirs = _time_transformers(settings, config, names, shape.embed_tokens.weight.dtype, device) if baseline else {}
+    theirs = time_transformers(settings, config, names, shape.embed_tokens.weight.dtype, device) if baseline else {}
     _free_memory()
     with Runner(**vars(settings)) as runner:
         for name in names:
@@ -93,7 +91,7 @@ def _time_model(
             if name in SESSIONS:
                 yield row | {"seconds": time_sessions(runner, SESSIONS[name])}
                 continue
-            row |= _timed(partial(_generate, runner), name, config) | {"accuracy": accuracy.get(name)}
+            row |= time_workload(partial(_generate, runner), name, config) | {"accuracy": accuracy.get(name)}
             row["kv_cache_tokens"] = runner._parts.engine.scheduler.pool.total * PAGE_SIZE
             one_card = device.type == "cuda" and settings.tensor_parallel == 1
             if plain and one_card and floor.CARD in torch.cuda.get_device_name(device):
@@ -106,42 +104,10 @@ def _time_model(
                 yield {"workload": served[name], **http, "ratio": http["seconds"] / row["seconds"]}
 
 
-def _timed(generate: Callable[[list[Prompt], list[SamplingParams]], object], name: str, config: ModelConfig) -> Row:
-    """One untimed run, then the median."""
-    repeats = range(WORKLOADS[name].repeats + 1)
-    runs = [wall_seconds(partial(generate, *requests(name, repeat, config))) for repeat in repeats][1:]
-    return {"seconds": statistics.median(runs), "runs": runs}
-
-
 def _generate(runner: Runner, prompts: list[Prompt], params: list[SamplingParams]) -> None:
     for result, asked in zip(runner.generate(prompts, params), params, strict=True):
         if len(result.token_ids) != asked.max_new_tokens:
             raise ConfigError(f"A request ended early, so its time would not count: {result.error or 'a length limit'}")
-
-
-def _time_transformers(
-    settings: Settings, config: ModelConfig, names: list[str], dtype: torch.dtype, device: torch.device
-) -> dict[str, float]:
-    if ragged := [name for name in names if name in WORKLOADS and len(set(WORKLOADS[name].lengths())) > 1]:
-        raise ConfigError(f"{ragged[0]} has no transformers baseline: its generate takes requests of one length.")
-    theirs = transformers_config(config.raw)
-    if settings.weights == "random":
-        model = random_model(theirs, dtype, device)
-    else:
-        model = auto_class(theirs).from_pretrained(settings.model, dtype=dtype).to(device)
-
-    def generate(prompts: list[Prompt], params: list[SamplingParams]) -> None:
-        inputs, count = model_inputs(model, prompts), params[0].max_new_tokens
-        plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-        mask = torch.ones_like(inputs["input_ids"])
-        model.generate(**inputs, **plain, attention_mask=mask, min_new_tokens=count, max_new_tokens=count)
-
-    return {
-        name: time_transformers_sessions(model, SESSIONS[name])
-        if name in SESSIONS
-        else _timed(generate, name, config)["seconds"]
-        for name in names
-    }
 
 
 def _free_memory() -> None:

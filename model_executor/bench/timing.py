@@ -6,10 +6,14 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
+
+from model_executor.bench.workloads import WORKLOADS, requests
+from model_executor.types.model_config import ModelConfig
 
 
 def wall_seconds(run: Callable[[], object]) -> float:
@@ -18,6 +22,13 @@ def wall_seconds(run: Callable[[], object]) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def time_workload(generate: Callable[..., object], name: str, config: ModelConfig) -> dict[str, Any]:
+    """One untimed run, then the median."""
+    repeats = range(WORKLOADS[name].repeats + 1)
+    runs = [wall_seconds(partial(generate, *requests(name, repeat, config))) for repeat in repeats][1:]
+    return {"seconds": statistics.median(runs), "runs": runs}
 
 
 def graph_seconds(run: Callable[[], object], replays: int = 9) -> float:

@@ -46,6 +46,7 @@ WORKLOADS = {
     "decode8": Workload(8, (4, 4), (20, 20)),
 }
 OVER_HTTP = {"batch32-http": "batch32"}  # the same work through the server, streamed
+SESSIONS = {"session1": 1, "session32": 32}  # how many step together
 
 
 def requests(name: str, repeat: int, config: ModelConfig) -> tuple[list[Prompt], list[SamplingParams]]:

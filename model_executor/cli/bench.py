@@ -1,17 +1,15 @@
 """Time a workload beside its floor, after checking the accuracy of the code that it runs."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
 from typing import Any
 
-from model_executor.bench.workloads import OVER_HTTP, WORKLOADS
+from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WORKLOADS
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.types.errors import ConfigError, suggest
 
-NAMES = (*WORKLOADS, *OVER_HTTP, "session1", "session32", "embed", "moe-layer", "startup", "scheduling")
+NAMES = (*WORKLOADS, *OVER_HTTP, *SESSIONS, "embed", "moe-layer", "startup", "scheduling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,5 +66,5 @@ def _describe(row: dict[str, Any]) -> str:
 
 def _duration(seconds: float) -> str:
     if seconds >= 0.1:
-        return f"{seconds:.3f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+        return f"{seconds:#.4g} s" if seconds < 1 else f"{seconds:.3f} s"
+    return f"{seconds * 1e3:#.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

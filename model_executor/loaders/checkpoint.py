@@ -36,6 +36,8 @@ class Checkpoint:
         return read_json(path_inside(self.folder, relative_name, "The checkpoint"))
 
     def tensors(self) -> TensorSource:
+        listed = [name for name in (self.manifest.files if self.manifest else ()) if name.endswith(".safetensors")]
+        shards = listed or shard_names(self.folder, self._repo.files if self._repo else None)
         if self._repo:
-            self._repo.fetch(shard_names(self.folder, self._repo.files))
-        return SafetensorsSource(self.folder)
+            self._repo.fetch(shards)
+        return SafetensorsSource(self.folder, shards)

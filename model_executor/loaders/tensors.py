@@ -41,12 +41,12 @@ class TensorSource(ABC):
 class SafetensorsSource(TensorSource):
     """Checks every shard's header on opening, and has one shard open at a time on reading."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shards: list[str] | None = None) -> None:
         self.shapes = {}
         self._shard_of: dict[str, Path] = {}
-        shards = shard_names(folder)
+        shards = shards or shard_names(folder)
         for shard in shards:
-            with _open_shard(path := folder / shard) as file:
+            with _open_shard(path := path_inside(folder, shard, "The checkpoint")) as file:
                 for name in file.keys():  # noqa: SIM118  It is no dict.
                     if self._shard_of.setdefault(name, path) != path:
                         raise CheckpointError(f"{name} is in two shards, {self._shard_of[name]} and {path.name}.")
@@ -136,7 +136,8 @@ def _read_index(folder: Path) -> dict[str, str]:
 @contextmanager
 def _open_shard(path: Path) -> Iterator[Any]:
     if not os.path.lexists(path):
-        raise CheckpointError(f"The shard {path} is missing. Download it again, or replace {_INDEX} if that is stale.")
+        stale = f", or replace {_INDEX} if that is stale" if path.with_name(_INDEX).exists() else ""
+        raise CheckpointError(f"The shard {path} is missing. Download or copy it again{stale}.")
     read_start(path)
     try:
         with safe_open(path, framework="pt") as shard:

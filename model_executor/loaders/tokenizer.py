@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import glob
 import json
 import os
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from model_executor.types.checkpoint_file import read_json_object, read_start, read_text
 from model_executor.types.errors import CheckpointError
-from model_executor.types.text_file import encoding_of
 from model_executor.types.values import first_line
 
 if TYPE_CHECKING:
@@ -42,7 +40,8 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
     with _in_plain_utf8(folder, vocabulary) as source:
         try:
             tokenizer = _load(source / vocabulary, settings["tokenizer_config.json"], settings["config.json"])
-            tokenizer.encode("")  # Some settings are first used here.
+            # Some settings are first used here, and a word this long needs the [UNK] that a cut vocab.txt lacks.
+            tokenizer.encode("x" * 200 if vocabulary == "vocab.txt" else "", verbose=False)
         except Exception as error:  # tokenizers raises bare Exceptions, and transformers whatever a bad file leads to
             raise CheckpointError(
                 f"Cannot load the tokenizer from {folder / vocabulary}: {first_line(error)}"
@@ -62,9 +61,7 @@ def _in_plain_utf8(folder: Path, vocabulary: str) -> Iterator[Path]:
     used = ["config.json", vocabulary, *_SETTINGS, *_TEMPLATES, *["merges.txt"] * (vocabulary == "vocab.json")]
     starts = {path: read_start(path) for path in _matching(folder, used)}
     marked = [
-        path
-        for path, start in starts.items()
-        if path.suffix != ".model" and (start.startswith(codecs.BOM_UTF8) or encoding_of(start) != "utf-8-sig")
+        path for path, start in starts.items() if path.suffix != ".model" and json.detect_encoding(start) != "utf-8"
     ]
     if not marked:
         yield folder

@@ -8,22 +8,42 @@ from typing import Any
 from model_executor.models.config_defaults import with_defaults
 from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import ModelConfig
+from model_executor.types.values import BadValue, Check, brief, number, whole
 
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon", "norm_eps")
 
 
+#: What the models compute with, and transformers does not check. Some families give a list: one for each bank or layer.
+_NUMBERS: dict[str, Check] = {
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "num_experts", "num_local_experts"), whole(0)),
+    **dict.fromkeys(("moe_num_experts", "num_experts_per_tok", "moe_k", "type_vocab_size", "mrope_section"), whole(0)),
+    **dict.fromkeys(("decoder_sparse_step", "moe_layer_interval"), whole(1)),
+    **dict.fromkeys(("factor", "low_freq_factor", "high_freq_factor", "attention_factor"), number(0)),
+    **dict.fromkeys(("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale"), number(0)),
+    **dict.fromkeys(("mscale_all_dim", "partial_rotary_factor", *_EPSILONS), number(0)),
+    "rope_theta": number(0, above=True),
+}
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("dtype", "torch_dtype"), (str | Mapping, "a name")),
+    "model_type": (str, "a name"),
+    **dict.fromkeys(("layer_types", "mrope_section"), (list | tuple, "a list")),
+    **dict.fromkeys(("text_config", "rope_parameters", "rope_scaling"), (Mapping, "an object")),
+}
+
+
+def size(fields: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = default if fields.get(key) is None else fields[key]
+    if type(value) is not int or value < 1:
+        raise CheckpointError(f"config.json must give {key} as a whole number above 0, but it is {brief(value)}.")
+    return value
+
+
 def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
+    _check_fields(given)
     _require_equal_layers(given.get("text_config") or given)
     raw = with_defaults(given)
     text = raw.get("text_config") or raw
-
-    def size(key: str, default: int | None = None) -> int:
-        value = default if text.get(key) is None else text[key]
-        if type(value) is not int or value < 1:
-            raise CheckpointError(f"config.json must give {key} as a whole number above 0, but it is {value!r}.")
-        return value
-
-    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    hidden, heads = size(text, "hidden_size"), size(text, "num_attention_heads")
     rope = {
         "rope_theta": text.get("rope_theta", 10000.0),
         **(text.get("rope_parameters") or text.get("rope_scaling") or {}),
@@ -31,18 +51,18 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     rope.setdefault("rope_type", rope.get("type", "default"))
     if original := text.get("original_max_position_embeddings"):  # In transformers, the outer one wins.
         rope["original_max_position_embeddings"] = original
-    max_positions = size("max_position_embeddings")
+    max_positions = size(text, "max_position_embeddings")
     if rope["rope_type"] == "yarn" and rope.get("factor"):  # Users add YaRN to a config without raising its limit.
         original = rope.setdefault("original_max_position_embeddings", max_positions)
         max_positions = max(max_positions, int(original * rope["factor"]))
     config = ModelConfig(
         raw=raw,
-        vocab_size=size("vocab_size"),
+        vocab_size=size(text, "vocab_size"),
         hidden_size=hidden,
-        num_layers=size("num_hidden_layers"),
+        num_layers=size(text, "num_hidden_layers"),
         num_heads=heads,
-        num_kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", hidden // heads),
+        num_kv_heads=size(text, "num_key_value_heads", heads),
+        head_dim=size(text, "head_dim", hidden // heads),
         max_positions=max_positions,
         norm_eps=next((text[key] for key in _EPSILONS if text.get(key) is not None), 1e-6),
         tied_head=bool(raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
@@ -53,11 +73,23 @@ def read_model_config(given: Mapping[str, Any]) -> ModelConfig:
     return config
 
 
-def _require_equal_layers(text: Any) -> None:
-    if not isinstance(text, Mapping):
-        raise CheckpointError("config.json: text_config must be an object.")
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    for key, value in fields.items():
+        try:
+            if value is not None and key in _TYPES and not isinstance(value, _TYPES[key][0]):
+                raise BadValue(f"{_TYPES[key][1]}.")
+            if value is not None and key in _NUMBERS:
+                for each in value if isinstance(value, list | tuple) and len(value) > 1 else [value]:
+                    _NUMBERS[key](each)
+        except BadValue as wanted:
+            raise CheckpointError(f"config.json: {key} is {brief(value)}, but must be {wanted}") from None
+        if key in _TYPES and isinstance(value, Mapping):
+            _check_fields(value)
+
+
+def _require_equal_layers(text: Mapping[str, Any]) -> None:
     if text.get("per_layer_config"):
         raise CheckpointError("config.json has a per_layer_config, which is not implemented.")
     for key in ("rope_parameters", "rope_scaling"):
-        if isinstance(text.get(key), Mapping) and any(isinstance(value, Mapping) for value in text[key].values()):
+        if any(isinstance(value, Mapping) for value in (text.get(key) or {}).values()):
             raise CheckpointError(f"config.json gives {key} for each type of layer, which is not implemented.")

@@ -20,21 +20,26 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Where transformers knows the model type, its config class supplies absent fields and today's spelling."""
     if "transformers" in sys.modules:  # Then there is little to save, and a plugin may have registered a config class.
         return _ask_transformers(given)
-    file = _answer_file(given)
-    with suppress(OSError, SyntaxError, ValueError):  # Only the whole of an answer is a literal.
-        return ast.literal_eval(file.read_text())
-    answer = _ask_transformers(given)
+    try:
+        file = _answer_file(given)
+    except (OSError, RuntimeError, metadata.PackageNotFoundError):  # There is no home, or no version to go by.
+        return _ask_transformers(given)
+    with suppress(OSError, SyntaxError, ValueError):
+        digest, _, text = file.read_bytes().partition(b"\n")
+        if digest.decode() == sha256(text).hexdigest():  # or else it is damaged, or another start is writing it
+            return ast.literal_eval(text.decode())
+    text = ascii(answer := _ask_transformers(given)).encode()
     with suppress(OSError):  # The next start asks again.
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(ascii(answer))
+        file.write_bytes(sha256(text).hexdigest().encode() + b"\n" + text)
     return answer
 
 
 def _answer_file(given: Mapping[str, Any]) -> Path:
     """Named by all that the answer depends on. Whoever moves or empties the kernel cache does so to this one too."""
     question = ascii((given, metadata.version("transformers"))).encode() + Path(__file__).read_bytes()
-    ours = os.path.join(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "model-executor")
-    return Path(os.environ.get("TRITON_CACHE_DIR") or ours, "configs", sha256(question).hexdigest())
+    ours = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "model-executor")
+    return Path(os.environ.get("TRITON_CACHE_DIR") or ours, "configs", sha256(question).hexdigest()).expanduser()
 
 
 def _ask_transformers(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,8 +52,8 @@ def _ask_transformers(given: Mapping[str, Any]) -> dict[str, Any]:
         return raw
     try:
         config = CONFIG_MAPPING[raw["model_type"]](**raw)
+        known = config.to_dict()
     except Exception as error:  # Its validators raise several types.
         raise CheckpointError(f"config.json is not a valid {raw['model_type']} config: {error}") from error
-    known = config.to_dict()
     aliases = {alias: known[name] for alias, name in config.attribute_map.items() if name in known}
     return aliases | known

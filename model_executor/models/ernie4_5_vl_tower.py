@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from model_executor.kernels.rope import Rotation
 from model_executor.layers import RMSNorm
 from model_executor.layers.vision import VisionBlock, VisionBlocks, VisionLinear
+from model_executor.models.config import size
 
 
 class ErnieTower(nn.Module):
     def __init__(self, vision: Mapping[str, Any]) -> None:
         super().__init__()
-        width, heads, eps = vision["hidden_size"], vision["num_heads"], vision["rms_norm_eps"]
-        self.merge, self.head_dim = vision["spatial_merge_size"], width // heads
+        width, heads, eps = size(vision, "hidden_size"), size(vision, "num_heads"), vision["rms_norm_eps"]
+        self.merge, self.head_dim = size(vision, "spatial_merge_size"), width // heads
         self.theta = (vision.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
-        self.patch_embed = nn.ModuleDict({"proj": VisionLinear(3 * vision["patch_size"] ** 2, width)})
+        self.patch_embed = nn.ModuleDict({"proj": VisionLinear(3 * size(vision, "patch_size") ** 2, width)})
         self.blocks = VisionBlocks(
-            VisionBlock(width, heads, vision["intermediate_size"], vision["hidden_act"], eps)
+            VisionBlock(width, heads, size(vision, "intermediate_size"), vision["hidden_act"], eps)
             for _ in range(vision["depth"])
         )
         self.ln = nn.LayerNorm(width, eps)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from model_executor.kernels.linear import linear_reference
 from model_executor.layers import WeightMap
 from model_executor.layers.vision import VisionBlock, VisionBlocks, VisionLinear, upload
+from model_executor.models.config import size
 from model_executor.models.llama import Llama
 from model_executor.processors.idefics3 import Idefics3Processor
 from model_executor.registry import register_model
@@ -19,12 +20,13 @@ from model_executor.types.model_config import ModelConfig
 class SiglipTower(nn.Module):
     def __init__(self, vision: Mapping[str, Any]) -> None:
         super().__init__()
-        width, heads, eps = vision["hidden_size"], vision["num_attention_heads"], vision["layer_norm_eps"]
-        self.patch, self.side = vision["patch_size"], vision["image_size"] // vision["patch_size"]
+        width, heads, eps = size(vision, "hidden_size"), size(vision, "num_attention_heads"), vision["layer_norm_eps"]
+        self.patch = size(vision, "patch_size")
+        self.side = size(vision, "image_size") // self.patch
         self.patch_embedding = nn.Conv2d(3, width, self.patch, self.patch)
         self.position_embedding = nn.Embedding(self.side**2, width)
         self.blocks = VisionBlocks(
-            VisionBlock(width, heads, vision["intermediate_size"], vision["hidden_act"], eps)
+            VisionBlock(width, heads, size(vision, "intermediate_size"), vision["hidden_act"], eps)
             for _ in range(vision["num_hidden_layers"])
         )
         self.post_layernorm = nn.LayerNorm(width, eps)
@@ -57,7 +59,7 @@ class Idefics3(Llama):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         config.require("model_type", "llama")
-        vision, self.merge = config.raw["vision_config"], config.raw["scale_factor"]
+        vision, self.merge = config.raw["vision_config"], size(config.raw, "scale_factor")
         self.vision_model = SiglipTower(vision)
         self.connector = VisionLinear(vision["hidden_size"] * self.merge**2, config.hidden_size)
 

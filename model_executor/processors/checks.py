@@ -56,3 +56,9 @@ def pixel_tensor(value: Any, name: str) -> Tensor:
     if pixels.numel() and not (math.isfinite(values.min()) and math.isfinite(values.max())):
         raise RequestError(f"{name} holds NaN or infinite values.")
     return pixels
+
+
+def resize_error(kind: str, size: tuple[int, int], wanted: str) -> RequestError:
+    return RequestError(
+        f"The checkpoint sets do_resize to false, but the {kind} is {size[0]}x{size[1]} pixels. Scale it to {wanted}."
+    )

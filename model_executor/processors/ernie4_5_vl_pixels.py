@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from model_executor.processors.checks import Room, host_tensor, pixel_tensor
+from model_executor.processors.checks import Room, host_tensor, pixel_tensor, resize_error
 from model_executor.processors.settings import checked_settings
 from model_executor.types.errors import ConfigError, RequestError
 
@@ -72,7 +72,9 @@ class ErniePixels:
         self.min_frame_pixels, frame_limit = _pixel_limits(video, _FRAME_PIXELS)
         self.max_frame_pixels = frame_limit if max_pixels is None else min(frame_limit, max_pixels)
         least, most = video.get("min_frames", 16), video.get("max_frames", 180)
-        self.sampling = Sampling(video.get("fps", 2), video.get("num_frames", least), video.get("num_frames", most))
+        if (sampled := video.get("do_sample_frames", True)) and "num_frames" in video:
+            least = most = video["num_frames"]
+        self.sampling = Sampling(video.get("fps", 2), least, most, sampled)
         self.max_frames = self.sampling.max_frames + -self.sampling.max_frames % self.temporal_merge
         self.stamps = Timestamps(folder, video.get("font")) if video.get("draw_on_frames", True) else None
         self.settings = {"image": image, "video": video or image}  # as in transformers
@@ -88,7 +90,7 @@ class ErniePixels:
         image = read_image(source)
         size = fit_size(*image.size, self.step, self.min_pixels, self.max_pixels)
         room.take(math.prod(size) / self.step**2)
-        return self._patchify("image", [image.resize(size, self.settings["image"].get("resample", _BICUBIC))])
+        return self._patchify("image", [self._resized("image", image, size)])
 
     def from_video(self, source: object, room: Room) -> Media:
         """All frames take the size of the first, and an odd count repeats the last."""
@@ -101,7 +103,7 @@ class ErniePixels:
             room.take(math.prod(size) / self.step**2 / self.temporal_merge)
             if self.stamps is not None:
                 self.stamps.draw(frame, seconds)
-            frames.append(frame.resize(size, self.settings["video"].get("resample", _BICUBIC)))
+            frames.append(self._resized("video", frame, size))
         return self._patchify("video", frames + frames[-1:] * (-len(frames) % self.temporal_merge))
 
     def from_tensors(self, kind: str, pixel_values: Any, grid_thw: Any) -> list[Media]:
@@ -139,6 +141,11 @@ class ErniePixels:
         """Of any one image or video."""
         video = self.max_frame_pixels // self.step**2 * (self.max_frames // self.temporal_merge)
         return max(self.max_pixels // self.step**2, video)
+
+    def _resized(self, kind: str, image: Image, size: tuple[int, int]) -> Image:
+        if image.size != size and not self.settings[kind].get("do_resize", True):
+            raise resize_error(kind, image.size, f"{size[0]}x{size[1]}")
+        return image.resize(size, self.settings[kind].get("resample", _BICUBIC))
 
     def _patchify(self, kind: str, frames: list[Image]) -> Media:
         grid = [len(frames), frames[0].height // self.patch_size, frames[0].width // self.patch_size]

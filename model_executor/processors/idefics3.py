@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from model_executor.processors.base import Processor
-from model_executor.processors.checks import Room, host_tensor, media_sources, pixel_tensor
+from model_executor.processors.checks import Room, host_tensor, media_sources, pixel_tensor, resize_error
 from model_executor.processors.placeholders import check_embed_ranges, count_error, expanded_starts, find_placeholders
 from model_executor.processors.settings import checked_settings
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 
 _AROUND = "<fake_token_around_image>"
-_PIXEL_SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", "resample")
+_STEPS = ("do_resize", "do_image_splitting", "do_rescale", "do_normalize")
+_PIXEL_SETTINGS = (*_STEPS, "rescale_factor", "image_mean", "image_std", "resample")
 
 
 class Idefics3Processor(Processor):
@@ -35,7 +36,6 @@ class Idefics3Processor(Processor):
         self.tile_tokens: int = (self.tile // vision["patch_size"] // self.config["scale_factor"]) ** 2
         self.processor = Idefics3ImageProcessorPil(
             max_image_size={"longest_edge": self.tile},
-            do_image_splitting=settings.get("do_image_splitting", True),
             **{key: settings[key] for key in _PIXEL_SETTINGS if key in settings},
         )
 
@@ -110,9 +110,12 @@ class Idefics3Processor(Processor):
         from model_executor.processors.images import read_image
 
         image = read_image(source)
+        edge = self._edge(min(image.size) / max(image.size))
+        if max(image.size) > edge and not self.processor.do_resize:
+            raise resize_error("image", image.size, f"at most {edge} a side")
         output = self.processor.preprocess(
             [image],
-            size={"longest_edge": self._edge(min(image.size) / max(image.size))},
+            size={"longest_edge": edge},
             input_data_format="channels_last",  # left to guess, it takes a side of 1 or 3 for the channels
             do_pad=False,  # tiles are all one size
             return_row_col_info=True,

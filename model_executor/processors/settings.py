@@ -19,26 +19,23 @@ def _sizes(value: Any) -> dict[str, int]:
     return {key: whole(1)(size) for key, size in value.items() if size is not None} if isinstance(value, dict) else {}
 
 
-def _only(*implemented: object) -> Check:
-    def check(value: Any) -> Any:
-        if value not in implemented:
-            raise BadValue(f"{' or '.join(map(str, implemented))}: nothing else is implemented.")
-        return value
-
-    return check
+def _filter(value: Any) -> int:
+    if value not in range(6):
+        raise BadValue("the number of one of Pillow's filters, 0 to 5.")
+    return int(value)
 
 
 _CHECKS: dict[str, Check] = {
     "image_mean": _each_channel(number(-1e6)),
     "image_std": _each_channel(number(0, above=True)),
-    "resample": _only(*range(6)),
+    "resample": _filter,
     "font": str,
     **dict.fromkeys(("size", "max_image_size"), _sizes),
     **dict.fromkeys(("rescale_factor", "fps"), number(0, above=True)),
     **dict.fromkeys(("min_pixels", "min_frames"), whole(0)),
     **dict.fromkeys(("max_pixels", "max_frames", "num_frames"), whole(1)),
     **dict.fromkeys(("do_rescale", "do_normalize", "do_image_splitting", "draw_on_frames"), boolean),
-    **dict.fromkeys(("do_resize", "do_sample_frames"), _only(True)),
+    **dict.fromkeys(("do_resize", "do_sample_frames"), bool),
 }
 
 

@@ -34,10 +34,16 @@ class Sampling:
     fps: float
     min_frames: int
     max_frames: int
+    enabled: bool = True  # False takes every frame
 
     def pick(self, total: int, rate: float | None) -> list[int]:
         """Indices into `total` frames shot at `rate` a second. With no rate, only `max_frames` thins them."""
-        wanted = total if rate is None else total / rate * self.fps
+        if not self.enabled and total > self.max_frames:
+            raise RequestError(
+                f"The checkpoint sets do_sample_frames to false, so a video's {total} frames would all be taken, but "
+                f"{self.max_frames} is the most. Give a list of fewer frames."
+            )
+        wanted = total / rate * self.fps if rate is not None and self.enabled else total
         count = min(max(wanted, self.min_frames), self.max_frames, total)
         # Rounding through float32, as transformers does, keeps 29.999999999 from becoming frame 29.
         indices = np.arange(0, total, total / count).astype(np.float32).astype(int)

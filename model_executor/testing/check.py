@@ -117,7 +117,7 @@ def _check(settings: Settings, prompt: Prompt, reference: Any) -> Generator[Find
         yield _pixels(run.inputs, pixels["pixel_values"])
     if reference is None:
         reference = load_reference(folder, config.raw, choose_device(settings.device))
-    inputs = reference_inputs(reference, run.inputs.token_ids + run.fed, pixels)
+    inputs = reference_inputs(reference, [run.inputs.token_ids + run.fed], pixels)
     # cuDNN would run a float32 convolution in TF32.
     with trace_theirs(reference, config.num_layers) as trace, torch.backends.cudnn.flags(enabled=False):
         output = reference(**inputs)

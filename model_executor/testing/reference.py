@@ -1,4 +1,7 @@
-"""transformers' side of a check: its model, a small random checkpoint of it, and its inputs."""
+"""The same model in transformers, for a check or a benchmark: its config, its weights and its inputs.
+
+Nothing that a checkpoint names is run: no code of its own, and no kernel from the hub.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import inspect
 import math
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,8 +19,8 @@ import torch
 import transformers
 from PIL.Image import Image
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from model_executor.bench.reference import auto_class, transformers_config
 from model_executor.processors.settings import read_settings
 from model_executor.types.errors import CheckpointError
 
@@ -25,12 +29,32 @@ _LEAST_WIDTH = 64
 _TEXT_AND_IMAGE_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*processor_config.json")
 
 
-def load_reference(folder: Path, raw: Mapping[str, Any], device: torch.device) -> Any:
-    config = _config(raw)
-    try:
-        model, loading = _model_class(config).from_pretrained(
-            folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+def transformers_config(raw: Mapping[str, Any], layers: int | None = None) -> Any:
+    """`raw` is `ModelConfig.raw`. Given `layers`, the decoder and any vision tower are cut to so many."""
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"transformers {transformers.__version__} has no model type {raw.get('model_type')!r} to compare with. "
+            "Upgrade it, or pass check_model your own `reference`."
         )
+    raw = _without_kernels(raw)
+    if layers is not None:
+        text, vision = raw.get("text_config") or raw, raw.get("vision_config") or {}
+        text["num_hidden_layers"] = layers = min(layers, text["num_hidden_layers"])
+        text.update({key: text[key][:layers] for key in ("layer_types", "mlp_layer_types") if text.get(key)})
+        vision.update({key: min(vision[key], layers) for key in ("depth", "num_hidden_layers") if key in vision})
+    return transformers.CONFIG_MAPPING[raw["model_type"]](**raw)
+
+
+def generating_class(config: Any) -> Any:
+    has_vision = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+
+
+def load_reference(folder: Path, raw: Mapping[str, Any], device: torch.device) -> Any:
+    config = transformers_config(raw)
+    try:
+        options = {"dtype": torch.float32, "experts_implementation": "eager", "output_loading_info": True}
+        model, loading = _model_class(config).from_pretrained(folder, config=config, trust_remote_code=False, **options)
         # BERT's pooler comes after all that is compared, and embedders leave it out.
         if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
             raise ValueError(f"it finds no {missing[0]}")
@@ -48,9 +72,10 @@ def save_random_checkpoint(source: Path, raw: Mapping[str, Any], layers: int, ta
 
     No bias is 0 and no norm is 1, where a misplaced one would pass, and every branch is as large as its input.
     """
-    config = _config(_narrowed(raw, layers), layers)
+    config = transformers_config(_narrowed(raw), layers)
     cls = _model_class(config)
-    model = (getattr(cls, "from_config", None) or cls._from_config)(config, dtype=torch.float32)
+    build = cls._from_config if issubclass(cls, PreTrainedModel) else partial(cls.from_config, trust_remote_code=False)
+    model = build(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.state_dict().items():
         if not weight.is_floating_point():
@@ -60,9 +85,8 @@ def save_random_checkpoint(source: Path, raw: Mapping[str, Any], layers: int, ta
         elif weight.dim() == 1:
             weight.normal_(1, 0.2, generator=generator)
         else:
-            weight.normal_(
-                0, (weight[0].numel() if weight.dim() > 3 else weight.shape[-1]) ** -0.5, generator=generator
-            )
+            inputs = weight[0].numel() if weight.dim() > 3 else weight.shape[-1]
+            weight.normal_(0, inputs**-0.5, generator=generator)
     model.save_pretrained(target)
     model.config.architectures = raw["architectures"]  # Saving wrote the name of transformers' class.
     model.config.save_pretrained(target)
@@ -77,7 +101,7 @@ def reference_pixels(folder: Path, raw: Mapping[str, Any], image: Image) -> dict
     try:
         module = import_module(f"transformers.models.{kind}.image_processing_pil_{kind}")
     except ModuleNotFoundError:
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     else:  # Baidu's files name a class that transformers lacks, and give a `size` that it cannot use.
         cls = next(getattr(module, name) for name in module.__all__ if name.endswith("ImageProcessorPil"))
         settings = read_settings(folder, "image")
@@ -87,13 +111,14 @@ def reference_pixels(folder: Path, raw: Mapping[str, Any], image: Image) -> dict
     return dict(processor([image], input_data_format="channels_last", return_tensors="pt"))
 
 
-def reference_inputs(reference: Any, token_ids: list[int], pixels: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The token types are made here as transformers' processors make them, and not taken from ours."""
-    inputs = {"input_ids": torch.tensor([token_ids]), **pixels}
+def reference_inputs(reference: Any, token_ids: list[Any], pixels: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Prompts of one length. The token types are made as transformers' processors make them, not taken from ours."""
+    inputs = {"input_ids": torch.tensor(token_ids), **pixels}
     if pixels:
         ids, (before, patch, after) = inputs["input_ids"], image_tokens(reference.config.to_dict())
-        inputs["mm_token_type_ids"] = (ids == patch).int()
-        inputs["moe_mm_token_type_ids"] = torch.isin(ids, torch.tensor([*before, patch, *after])).int()
+        patches, markers = ids == patch, torch.isin(ids, torch.tensor([*before, *after], dtype=torch.int64))
+        markers &= patches.roll(1, 1) | patches.roll(-1, 1)  # A generated token is text, even if it has a marker's id.
+        inputs |= {"mm_token_type_ids": patches.int(), "moe_mm_token_type_ids": (patches | markers).int()}
     taken = inspect.signature(reference.forward).parameters
     return {name: value.to(reference.device) for name, value in inputs.items() if name in taken}
 
@@ -109,23 +134,24 @@ def image_tokens(raw: Mapping[str, Any]) -> tuple[list[int], int, list[int]]:
     return before, patch, after
 
 
-def _config(raw: Mapping[str, Any], layers: int | None = None) -> Any:
-    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise CheckpointError(
-            f"transformers {transformers.__version__} has no model type {raw.get('model_type')!r} to compare with. "
-            "Upgrade it, or pass check_model your own `reference`."
-        )
-    return transformers_config(raw, layers)
+def _without_kernels(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers would download and import a kernel that these fields name."""
+    return {
+        key: _without_kernels(value) if isinstance(value, Mapping) else copy.deepcopy(value)
+        for key, value in fields.items()
+        if not str(key).lstrip("_").startswith(("attn_implementation", "experts_implementation"))
+    }
 
 
 def _model_class(config: Any) -> Any:
-    return getattr(transformers, config.architectures[0], None) or auto_class(config)
+    named = getattr(transformers, str(config.architectures[0]), None)
+    return named if isinstance(named, type) and issubclass(named, PreTrainedModel) else generating_class(config)
 
 
-def _narrowed(raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
+def _narrowed(raw: Mapping[str, Any]) -> dict[str, Any]:
     """All MLPs shrink by one factor, since a shared expert's width must stay a multiple of a routed one's."""
     raw = copy.deepcopy(dict(raw))
-    text, vision = raw.get("text_config") or raw, raw.get("vision_config") or {}
+    text = raw.get("text_config") or raw
     for part in (raw, text):
         part.pop("quantization_config", None)  # The random weights are plain.
     sizes = {key: torch.tensor(value) for key, value in text.items() if key.endswith("intermediate_size") and value}
@@ -134,6 +160,4 @@ def _narrowed(raw: Mapping[str, Any], layers: int) -> dict[str, Any]:
     text.update({key: (size // factor).tolist() for key, size in sizes.items()})
     if text.get("sliding_window"):
         text["sliding_window"] = min(text["sliding_window"], _WINDOW)
-    if "num_hidden_layers" in vision:
-        vision["num_hidden_layers"] = min(vision["num_hidden_layers"], layers)
     return raw
