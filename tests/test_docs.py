@@ -29,7 +29,7 @@ from model_executor.cli.files import MAX_LINE
 from model_executor.engine import grammar
 from model_executor.processors import images, videos
 from model_executor.registry import LAYERS, MODELS, SCHEMES, import_plugins
-from model_executor.server import calls, chat, generating, media, service, tools
+from model_executor.server import calls, generating, media, messages, service, tools
 from model_executor.server.options import ServerOptions
 from model_executor.types import settings_file
 from model_executor.types.checkpoint_file import MAX_TEXT_BYTES
@@ -270,7 +270,7 @@ def test_the_limits_are_the_codes():
         "sequences in progress when a call arrives": [ServerOptions.max_queue],
         "`n`": [generating.MAX_CHOICES],
         "prompts times `n`, inputs or documents": [calls.MAX_SEQUENCES],
-        "messages in a chat": [chat.MAX_MESSAGES],
+        "messages in a chat": [messages.MAX_MESSAGES],
         "tools": [tools.MAX_TOOLS],
         "top logprobs": [generating.MAX_LOGPROBS],
         "stop strings": [generating.MAX_STOPS, generating.MAX_STOP_LENGTH],

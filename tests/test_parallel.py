@@ -27,10 +27,8 @@ from model_executor import (
     register_layer,
     register_model,
 )
-from model_executor.engine import api, startup
-from model_executor.engine.loading import choose_device
+from model_executor.engine import startup
 from model_executor.layers import RMSNorm
-from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.models.llama import Llama
 from model_executor.parallel import launch
 from model_executor.parallel.torchrun import common_settings
@@ -251,10 +249,7 @@ def test_machines_that_were_given_different_settings_are_refused(saved, start, m
 
 @pytest.fixture
 def group_of_one(monkeypatch):
-    def as_a_group(settings, state_dict):
-        return startup.start_ranks(settings, Checkpoint(settings.model), choose_device(settings.device), state_dict)
-
-    monkeypatch.setattr(api, "start", as_a_group)
+    monkeypatch.setattr(startup, "_is_split", lambda _: True)
 
 
 def test_a_step_that_is_padded_for_a_graph_but_holds_an_image_token(saved, start, group_of_one):

@@ -167,7 +167,7 @@ def test_rerank_with_a_cross_encoder(start, tmp_path):
         (CHAT, HELLO | {"stop_token_ids": [5] * 1025}, 400, "the limit is 1024"),
         (CHAT, HELLO | {"top_p": False}, 400, "top_p is False"),
         (CHAT, {"messages": [user("")] * 16_385}, 400, "up to 16384"),
-        (CHAT, {"messages": [{"role": "assistant", "function_call": {}}]}, 400, "messages[0].function_call is not"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": TOOL["function"]}]}, 400, "[0].function_call is"),
         (CHAT, {"messages": [user([{"type": "x" * 10**6}])]}, 400, "unknown type"),
         (CHAT, HELLO | {"tools": [TOOL] * 129}, 400, "up to 128"),
         (CHAT, HELLO | {"tools": [TOOL]}, 400, "needs a chat template"),

@@ -111,6 +111,8 @@ def test_a_round_trip_with_the_official_client(api):
     history = [user("Hi"), single.model_dump(), {"role": "tool", "tool_call_id": "x", "content": "Done"}]
     prompt = api.decode(api.post("/tokenize", messages=history, tools=TOOLS).json()["tokens"])
     assert json.dumps(TOOLS[0]) in prompt and F in prompt and "<tool_response>\nDone" in prompt
+    history[1] |= {"function_call": {"name": "", "arguments": ""}, "audio": {}}  # from a client that has no null
+    assert api.decode(api.post("/tokenize", messages=history, tools=TOOLS).json()["tokens"]) == prompt
 
 
 def test_strict_tools_hold_the_calls_that_the_model_chooses_to_make(api):

@@ -3,8 +3,6 @@
 They import torch only inside `run`, so that `--help` answers at once.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """Compare a model with transformers, layer by layer, and name the first place that differs."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from tqdm import tqdm
 
 from model_executor.cli.files import can_be_read_twice, line_error, same_file, written_whole
@@ -21,8 +22,6 @@ from model_executor.types.errors import PromptError, RequestError, TruncationWar
 from model_executor.types.params import POOLING_METHODS, PoolingParams
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from model_executor.engine.api import Runner
 
 # A block is large enough to fill many steps and to sort by length, and is all that is in memory.

@@ -1,7 +1,5 @@
 """Write a folder that runs with no network and no further setting."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 

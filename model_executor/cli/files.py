@@ -1,7 +1,5 @@
 """Input files as people save them, read a line at a time, and output files that appear whole or not at all."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import json
@@ -16,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from model_executor.types.errors import RequestError
-from model_executor.types.text_file import encoding_of, parse_json
+from model_executor.types.text_file import parse_json
 
 MAX_LINE = 64 << 20  # characters
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
@@ -33,7 +31,7 @@ def read_lines(name: str, *, checked: bool = True) -> Iterator[tuple[int, str]]:
     """
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else open(os.path.expanduser(name), "rb") as file:
-            encoding = encoding_of(file.peek(4)[:4])  # type: ignore[union-attr]
+            encoding = json.detect_encoding(file.peek(4)[:4])  # type: ignore[union-attr]
             text = io.TextIOWrapper(file, encoding, "model_executor.mark")
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
                 if len(line) == MAX_LINE:

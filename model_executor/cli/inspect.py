@@ -1,7 +1,5 @@
 """Without loading weights: the architecture, its parameters, the memory plan, and whether it fits."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

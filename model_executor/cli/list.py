@@ -1,7 +1,5 @@
 """Show the registered models, layers and quantisation schemes, and the plugin that each came from."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

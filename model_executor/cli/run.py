@@ -1,7 +1,5 @@
 """Answer a prompt as a stream, or each line of a JSONL file."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Generator, Sequence

@@ -1,7 +1,5 @@
 """Serve the model over HTTP, with OpenAI's API."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """The texts in a plain, JSONL or CSV file, one at a time."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterable, Iterator
@@ -44,11 +42,11 @@ def _from_jsonl(name: str, lines: Lines, column: str) -> Iterator[Text]:
             continue
         try:
             value = parse_json_line(line)
-            if not isinstance(value, str | dict):
-                raise RequestError(f"it must be a string or an object, one a line, not {brief(value)}.")
-            yield _record(number, value.items() if isinstance(value, dict) else [(column, value)], column)
         except RequestError as error:
             raise line_error(name, number, error) from None
+        if not isinstance(value, str | dict):
+            raise line_error(name, number, f"it must be a string or an object, one a line, not {brief(value)}.")
+        yield _record(name, number, value.items() if isinstance(value, dict) else [(column, value)], column)
 
 
 def _from_csv(name: str, lines: Lines, column: str) -> Iterator[Text]:
@@ -64,15 +62,11 @@ def _from_csv(name: str, lines: Lines, column: str) -> Iterator[Text]:
     number = header_line + 1  # A quoted text may span lines, and is named by its first.
     try:
         for row in rows:
-            try:
-                if "".join(row[len(header) :]).strip():
-                    raise RequestError(
-                        f"it has more fields than the header. Put quotes around a text with {separator!r}."
-                    )
-                if "".join(row).strip() and row != header:  # Joined files repeat their header.
-                    yield _record(number, zip(header, map(str.strip, row), strict=False), column)
-            except RequestError as error:
-                raise line_error(name, number, error) from None
+            if "".join(row[len(header) :]).strip():
+                problem = f"it has more fields than the header. Put quotes around a text with {separator!r}."
+                raise line_error(name, number, problem)
+            if "".join(row).strip() and row != header:  # Joined files repeat their header.
+                yield _record(name, number, zip(header, map(str.strip, row), strict=False), column)
             number = header_line + rows.line_num + 1
     except csv.Error as error:
         raise line_error(name, number, f"it is not valid CSV ({error}). Check its quotes.") from None
@@ -108,14 +102,14 @@ def _filled(fields: list[str]) -> int:
     return sum(bool(field.strip()) for field in fields)
 
 
-def _record(line: int, fields: Iterable[tuple[str, Any]], column: str) -> Text:
+def _record(name: str, line: int, fields: Iterable[tuple[str, Any]], column: str) -> Text:
     pairs = list(fields)
     texts = [value for key, value in pairs if _plain(key) == _plain(column)]
     if len(texts) != 1:
         found = f"more than one {column!r}" if texts else f"no {column!r}, only {brief([key for key, _ in pairs])}"
-        raise RequestError(f"it has {found}. --column names the field that holds the text.")
+        raise line_error(name, line, f"it has {found}. --column names the field that holds the text.")
     if not isinstance(texts[0], str) or not texts[0].strip():
-        raise RequestError(f"its {column!r} is {brief(texts[0])}, but must be text that is not empty.")
+        raise line_error(name, line, f"its {column!r} is {brief(texts[0])}, but must be text that is not empty.")
     return Text(line, texts[0], next((value for key, value in pairs if _plain(key) == "id"), None))
 
 

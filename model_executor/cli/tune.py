@@ -1,7 +1,5 @@
 """Find the fastest kernel tiles for a model on this GPU. Later starts use them."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

@@ -1,25 +1,21 @@
 """Files of float32 vectors, written a block at a time. A header that holds the row count is filled in last."""
 
-from __future__ import annotations
-
 import json
-import struct
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
+
+import numpy as np
 
 from model_executor.cli.texts import Text
 
-if TYPE_CHECKING:
-    import numpy as np
-
 SUFFIXES = (".npy", ".safetensors", ".jsonl")
-_HEADER_BYTES = 128  # Both formats let spaces pad a header.
+_SAFETENSORS_HEADER = 120  # bytes, filled up with spaces
 
 
 def write_vectors(file: BinaryIO, suffix: str, width: int, blocks: Iterable[tuple[Sequence[Text], np.ndarray]]) -> int:
     """Returns the number of rows."""
     rows = 0
-    file.write(_header(suffix, rows, width))
+    _write_header(file, suffix, rows, width)
     for texts, vectors in blocks:
         rows += len(texts)
         if suffix == ".jsonl":
@@ -27,19 +23,18 @@ def write_vectors(file: BinaryIO, suffix: str, width: int, blocks: Iterable[tupl
         else:
             file.write(vectors.astype("<f4").tobytes())
     file.seek(0)
-    file.write(_header(suffix, rows, width))
+    _write_header(file, suffix, rows, width)
     return rows
 
 
-def _header(suffix: str, rows: int, width: int) -> bytes:
+def _write_header(file: BinaryIO, suffix: str, rows: int, width: int) -> None:
+    """Its length does not depend on `rows`."""
     if suffix == ".npy":
-        text = repr({"descr": "<f4", "fortran_order": False, "shape": (rows, width)}).ljust(_HEADER_BYTES - 11) + "\n"
-        return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
-    if suffix == ".safetensors":
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+    elif suffix == ".safetensors":
         tensor = {"dtype": "F32", "shape": [rows, width], "data_offsets": [0, 4 * rows * width]}
-        text = json.dumps({"embeddings": tensor}).ljust(_HEADER_BYTES - 8)
-        return struct.pack("<Q", len(text)) + text.encode()
-    return b""
+        text = json.dumps({"embeddings": tensor}).ljust(_SAFETENSORS_HEADER)
+        file.write(len(text).to_bytes(8, "little") + text.encode())
 
 
 def _json_line(text: Text, vector: np.ndarray) -> bytes:

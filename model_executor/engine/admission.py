@@ -19,7 +19,7 @@ from model_executor.runner.readers import HiddenStates, PromptLogprobs
 from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import CheckpointError, PromptError, RequestError
 from model_executor.types.params import Sampling, SamplingParams, generation_defaults, resolve_sampling
-from model_executor.types.prompt import ModelInputs, Prompt, Span
+from model_executor.types.prompt import ModelInputs, Span
 from model_executor.types.request import Request, RowReader
 from model_executor.types.settings import Settings
 
@@ -43,12 +43,6 @@ class Admission:
         self._defaults = generation_defaults(generation_config).given() | settings.sampling.given()
         self._eos = _end_tokens(generation_config, model, tokenizer)
         self.grammars = Grammars(tokenizer, model.config.vocab_size, self._eos)
-
-    def check_size(self, prompt: object) -> None:
-        """Tokenising takes hundreds of bytes a character, so a hopeless text is refused unread."""
-        text, limit = prompt.text if isinstance(prompt, Prompt) else prompt, max(2**20, 16 * self.max_length)
-        if isinstance(text, str) and len(text) > limit:
-            raise RequestError(f"The prompt is too long: it has {len(text)} characters, and the limit is {limit}.")
 
     def sampling(self, params: object) -> Sampling:
         require_task(self._model, "generate")

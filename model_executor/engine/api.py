@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from model_executor.engine import generation, pooling
+from model_executor.engine import generation
 from model_executor.engine.admission import admit_each, require_task
-from model_executor.engine.chat import chat_prompt, has_chat_template
+from model_executor.engine.pooling import pool
 from model_executor.engine.prompts import check_readable
 from model_executor.engine.session import Session, TokenIds, step_sessions
 from model_executor.engine.startup import Parts, start
@@ -67,7 +67,7 @@ class Runner:
 
     @property
     def has_chat_template(self) -> bool:
-        return has_chat_template(self._parts.tokenizer, self._parts.processor)
+        return self._parts.prompts.chat_template is not None
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ class Runner:
 
     def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Result]:
         """One result a prompt, in order. If any prompt is bad, this raises before anything has run."""
-        return self._generate(_as_prompts(prompts), params, self._read)
+        return self._generate(_as_prompts(prompts), params, self._parts.prompts.read)
 
     def chat(
         self,
@@ -134,26 +134,25 @@ class Runner:
 
     def embed(self, prompts: PromptLike | Sequence[PromptLike], params: PoolingParams | None = None) -> Tensor:
         """Embeddings [prompts, width]. Like all pooled outputs, they are float32 and on the host."""
-        parts, given = self._parts, _as_prompts(prompts)
-        options = parts.pooling.pooling(params, "embed")
-        rows = pooling.pool(parts.engine, parts.pooling.requests(given, [options] * len(given)))
-        return torch.stack(rows) if rows else torch.empty(0, parts.pooling.width(options))
+        pooling, given = self._parts.pooling, _as_prompts(prompts)
+        options = pooling.options(params, "embed")
+        rows = pool(self._parts.engine, pooling.requests(given, [options] * len(given)))
+        return torch.stack(rows) if rows else torch.empty(0, pooling.width(options))
 
     def pool(
         self, prompts: PromptLike | Sequence[PromptLike], params: PoolingParams | Sequence[PoolingParams] | None = None
     ) -> list[Tensor]:
         """A tensor a prompt: [width] for embed, [tokens, hidden] for token_embed, [labels] for classify and score."""
-        parts, given = self._parts, _as_prompts(prompts)
-        options = _one_each(len(given), params, parts.pooling.pooling)
-        return pooling.pool(parts.engine, parts.pooling.requests(given, options))
+        pooling, given = self._parts.pooling, _as_prompts(prompts)
+        return pool(self._parts.engine, pooling.requests(given, _one_each(len(given), params, pooling.options)))
 
     def score(self, query: str, documents: str | Sequence[str], params: PoolingParams | None = None) -> Tensor:
         """How well each document answers the query, by a cross-encoder: [documents]."""
-        parts, given = self._parts, _as_prompts(documents)
-        options = parts.pooling.pooling(params, "score")
+        pooling, given = self._parts.pooling, _as_prompts(documents)
+        options = pooling.options(params, "score")
         if not isinstance(query, str):
             raise RequestError(f"The query must be a string, not {type(query).__name__}.")
-        rows = pooling.pool(parts.engine, parts.pooling.requests(given, [options] * len(given), query))
+        rows = pool(self._parts.engine, pooling.requests(given, [options] * len(given), query))
         return torch.cat(rows) if rows else torch.empty(0)
 
     def session(self) -> Session:
@@ -187,7 +186,7 @@ class Runner:
 
     def dummy_pooler_run(self, requests: int, task: str = "embed") -> DummyRun:
         """Pool a full step's hidden states for this many requests, and add the run to `warmup_report`."""
-        options = self._parts.pooling.pooling(PoolingParams(task=task))
+        options = self._parts.pooling.options(PoolingParams(task=task))
         with self._parts.engine.exclusive():
             return self._parts.warmup.pooler_run(self._dummy_size(requests), options.task)
 
@@ -214,17 +213,12 @@ class Runner:
     def _admit(self, prompt: object, params: object, template_arguments: Mapping[str, Any] | None) -> Request:
         parts = self._parts
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        inputs = self._read_chat(prompt, template_arguments) if is_chat else self._read(prompt)
+        inputs = self._read_chat(prompt, template_arguments) if is_chat else parts.prompts.read(prompt)
         return parts.admission.generation(inputs, parts.admission.sampling(params))
 
     def _read_chat(self, conversation: object, template_arguments: Mapping[str, Any] | None) -> ModelInputs:
-        parts = self._parts
-        prompt = chat_prompt(conversation, parts.tokenizer, parts.processor, template_arguments or {})
-        return self._read(prompt, add_special_tokens=False)
-
-    def _read(self, prompt: object, *, add_special_tokens: bool = True) -> ModelInputs:
-        self._parts.admission.check_size(prompt)
-        return self._parts.prompts.read(prompt, add_special_tokens=add_special_tokens)
+        prompts = self._parts.prompts
+        return prompts.read(prompts.from_chat(conversation, template_arguments or {}), add_special_tokens=False)
 
     def _generate(self, prompts: list[Any], params: Params, read: Callable[[Any], ModelInputs]) -> list[Result]:
         parts = self._parts

@@ -58,28 +58,24 @@ class Engine:
     @contextmanager
     def exclusive(self) -> Iterator[HeldInterrupt]:
         """Sole use of the scheduler and the device. Ctrl-C waits for the end, except where the caller allows it."""
-        with HeldInterrupt() as interrupt, self._locked():
-            yield interrupt
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
         if self._owner == threading.get_ident():
             raise RequestError("The runner cannot be called from inside its own step, as from a logits_processor.")
-        with self._turnstile:  # Without it, a thread that steps in a loop would starve the others.
-            self._lock.acquire()
-        try:
-            if self.closed:
-                raise RequestError("The runner is closed. Make a new one.")
-            self._owner = threading.get_ident()
-            kind = self.runner.device.type  # A caller's autocast is for its own layers, and would mix our dtypes.
-            plain = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-            with torch.no_grad(), plain, torch.cuda.device_of(self.runner.model.embed_tokens.weight):
-                self._run_deferred()
-                yield
-                self._run_deferred()
-        finally:
-            self._owner = 0
-            self._lock.release()
+        with HeldInterrupt() as interrupt:
+            with self._turnstile:  # Without it, a thread that steps in a loop would starve the others.
+                self._lock.acquire()
+            try:
+                if self.closed:
+                    raise RequestError("The runner is closed. Make a new one.")
+                self._owner = threading.get_ident()
+                kind = self.runner.device.type  # A caller's autocast is for its own layers, and would mix our dtypes.
+                plain = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+                with torch.no_grad(), plain, torch.cuda.device_of(self.runner.model.embed_tokens.weight):
+                    self._run_deferred()
+                    yield interrupt
+                    self._run_deferred()
+            finally:
+                self._owner = 0
+                self._lock.release()
 
     def soon(self, cleanup: Callable[[], None]) -> None:
         """Run `cleanup` now if the engine is idle, else after its step. Never blocks, so a finaliser may call it."""
@@ -126,7 +122,8 @@ class Engine:
 
     def _step(self, interrupt: HeldInterrupt) -> None:
         chunks = [chunk for chunk in self.scheduler.schedule() if not chunk.sequence.spans or self._encode(chunk)]
-        chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
+        # One-row chunks first. Attention takes them from the front and the others from the back: longest first.
+        chunks.sort(key=lambda chunk: chunk.end if chunk.end - chunk.start > 1 else -chunk.end)
         with interrupt.allowed():  # On a CPU, a pass can take minutes.
             hidden = self.runner.forward(chunks) if chunks else None
         if self._in_flight is not None:

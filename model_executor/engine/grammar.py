@@ -1,7 +1,5 @@
 """Holds an output to a JSON schema, with llguidance."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

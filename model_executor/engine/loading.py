@@ -1,7 +1,5 @@
 """From settings and a checkpoint to a model with its weights on the device."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What a runner would hold, worked out on the meta device: no weights are fetched or read, and no memory is taken."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace

@@ -1,12 +1,10 @@
-"""Makes pooling requests, with the checkpoint's defaults and its way with long texts, and gives their outputs."""
+"""Makes pooling requests, with the checkpoint's defaults, and gives their outputs."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,9 @@ from torch import Tensor
 
 from model_executor.engine.admission import Admission, admit_each, require_task
 from model_executor.engine.core import Engine
+from model_executor.engine.cutting import Cutter
 from model_executor.engine.generation import run_to_end
-from model_executor.engine.prompts import PromptReader, checked_token_ids
+from model_executor.engine.prompts import PromptReader, as_prompt, checked_token_ids
 from model_executor.engine.text import Tokenizer
 from model_executor.models import Model
 from model_executor.runner.pooling import PoolingReader, reader_of
@@ -24,8 +23,6 @@ from model_executor.types.errors import RequestError, TruncationWarning
 from model_executor.types.params import Pooling, PoolingParams
 from model_executor.types.prompt import ModelInputs, Prompt
 from model_executor.types.request import Request
-
-_CHARACTERS_AT_ONCE = 2**20  # While it is tokenised, a text takes hundreds of bytes a character.
 
 
 class PoolingAdmission:
@@ -38,14 +35,14 @@ class PoolingAdmission:
         max_model_len: int | None,
     ) -> None:
         self._model, self._config, self._prompts, self._admission = model, model.pooling.config, prompts, admission
-        self._cutter: Any = None
+        self._cutter = None
         # A model that was made to pool cuts a long text, as sentence-transformers does. Any other refuses it.
         made_to_pool = self._config.declared or not model.config.causal or "classify" in model.tasks
-        if made_to_pool and tokenizer is not None:
+        if made_to_pool and tokenizer is not None and getattr(tokenizer, "backend_tokenizer", None) is not None:
             limit = max_model_len or self._config.max_length or tokenizer.model_max_length
-            self._cutter = _cutting_copy(tokenizer, int(min(limit, model.config.max_positions)))
+            self._cutter = Cutter(tokenizer, self._config, int(min(limit, model.config.max_positions)))
 
-    def pooling(self, params: object, task: str | None = None) -> Pooling:
+    def options(self, params: object, task: str | None = None) -> Pooling:
         """Fill in what `params` leaves open. `task` is the one that the caller's method stands for."""
         if params is None:
             params = PoolingParams()
@@ -87,18 +84,18 @@ class PoolingAdmission:
             if self._cutter is None:
                 raise RequestError("score needs a fast tokenizer. Give pool() the pair's token ids instead.")
 
-        def checked(index: int) -> Any:
+        def check(index: int) -> None:
             if query is not None or isinstance(prompts[index], str):
                 self._prompts.check_text(prompts[index], may_be_empty=self._cutter is not None)
-            return prompts[index]
 
-        encoded = dict(self._encode(admit_each(len(prompts), checked), query))
+        admit_each(len(prompts), check)
+        texts = {index: text for index, text in enumerate(prompts) if isinstance(text, str)}
+        encoded = dict(self._cutter.encode(texts, query)) if self._cutter else {}
 
         def admit(index: int) -> Request:
             ids, segments, cut = encoded.get(index) or (None, (), False)
-            request = self._admission.request(
-                self._read(prompts[index]) if ids is None else self._inputs(ids, segments)
-            )
+            inputs = self._read(as_prompt(prompts[index])) if ids is None else self._inputs(ids, segments)
+            request = self._admission.request(inputs)
             request.cut, limit = cut, request.prompt_length
             if request.cut and options[index].truncate is False:
                 raise RequestError(f"The text is longer than {limit} tokens, and truncate is off. Shorten or split it.")
@@ -111,51 +108,11 @@ class PoolingAdmission:
         dense = self._config.dense
         return dense[-1].outputs if dense and task == "embed" else self._model.config.hidden_size
 
-    def _read(self, prompt: Any) -> ModelInputs:
+    def _read(self, prompt: Prompt) -> ModelInputs:
         """What is not cut. A text gets the checkpoint's default prompt here too, as one with media does."""
-        self._admission.check_size(prompt)
-        prompt = Prompt(text=prompt) if isinstance(prompt, str) else prompt
-        if isinstance(prompt, Prompt) and isinstance(prompt.text, str):
+        if isinstance(prompt.text, str):
             prompt = replace(prompt, text=self._config.prompt + prompt.text)
         return self._prompts.read(prompt)
-
-    def _encode(self, prompts: list[Any], query: str | None) -> Iterator[tuple[int, tuple[list[int], list[int], bool]]]:
-        """Each text's index, with its ids, its segments and whether it was cut. Texts share calls to all cores."""
-        if self._cutter is None:
-            return
-        prefix, case = self._config.prompt, str.lower if self._config.lower_case else str
-        texts = {index: text for index, text in enumerate(prompts) if isinstance(text, str)}
-        ends = dict(zip(texts, accumulate(map(len, texts.values())), strict=True))
-        for _, members in groupby(texts, lambda index: ends[index] // _CHARACTERS_AT_ONCE):
-            group = list(members)
-            if query is None:
-                encodings = self._cutter.encode_batch_fast([case(prefix + texts[index]) for index in group])
-            else:
-                encodings = self._pairs(case(prefix + query), [case(texts[index]) for index in group])
-            yield from zip(group, [(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings], strict=True)
-
-    @cached_property
-    def _uncut(self) -> Any:
-        copy = type(self._cutter).from_str(self._cutter.to_str())
-        copy.no_truncation()
-        return copy
-
-    def _pairs(self, query: str, documents: list[str]) -> Iterator[Any]:
-        """The tokenizer would pair every piece that it cuts from one text with every piece of the other.
-
-        So both are shortened first, but the longer stays the longer, which leaves the tokenizer's cut as it was.
-        """
-        first, *seconds = self._uncut.encode_batch_fast([query, *documents], add_special_tokens=False)
-        rule, length = self._cutter.truncation, len(first)
-
-        def shorten(encoding: Any, extra: int) -> Any:
-            for size in (extra + 1, extra):  # The second cut drops the pieces that the first has kept.
-                encoding.truncate(rule["max_length"] + size, direction=rule["direction"])
-            return encoding
-
-        shorten(first, 1)
-        for second in seconds:
-            yield self._cutter.post_process(first, shorten(second, 1 + int(np.sign(len(second) - length))))
 
     def _inputs(self, ids: list[int], segments: Sequence[int]) -> ModelInputs:
         types = np.array(segments, dtype=np.int32) if self._model.config.segments > 1 and any(segments) else None
@@ -173,16 +130,6 @@ class PoolingAdmission:
 def _as_text(prompt: Any) -> Any:
     plain = isinstance(prompt, Prompt) and sum(value is not None for value in vars(prompt).values()) == 1
     return prompt.text if plain and isinstance(prompt.text, str) else prompt
-
-
-def _cutting_copy(tokenizer: Any, limit: int) -> Any:
-    """Truncation is a tokenizer's state, so the one that other threads use cannot be given any."""
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        return None
-    copy = type(backend).from_str(backend.to_str())
-    copy.no_padding()
-    copy.enable_truncation(limit, direction=tokenizer.truncation_side)
-    return copy
 
 
 def pool(engine: Engine, requests: list[Request]) -> list[Tensor]:

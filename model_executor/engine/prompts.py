@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -17,6 +17,7 @@ from torch import Tensor
 from model_executor.engine.text import Tokenizer
 from model_executor.models import Model
 from model_executor.processors.base import Processor
+from model_executor.processors.messages import split_media
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 
@@ -24,14 +25,44 @@ _MEDIA_FIELDS = [name for name in vars(Prompt()) if name.startswith(("image", "v
 
 
 class PromptReader:
-    def __init__(self, model: Model, tokenizer: Tokenizer | None, processor: Processor | None) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer | None, processor: Processor | None, max_length: int) -> None:
         self._model, self._tokenizer, self._processor = model, tokenizer, processor
-        self._types = set(range(model.token_type_count))
+        self._max_characters = max(2**20, 16 * max_length)
+
+    @property
+    def chat_template(self) -> Any:
+        """The tokenizer's, or else the processor's. None if there is none."""
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.chat_template or (self._processor and self._processor.chat_template) or None
+
+    def from_chat(self, conversation: object, variables: Mapping[str, Any]) -> Prompt:
+        """The template writes the special tokens itself, so `read` must add none."""
+        messages, images, videos = split_media(conversation)
+        if self._tokenizer is None or self.chat_template is None:
+            raise RequestError("The checkpoint has no chat template. Use generate or stream with a plain prompt.")
+        if not isinstance(variables, Mapping):
+            raise RequestError(f"chat_template_kwargs must be a dict, not {type(variables).__name__}.")
+        if self._processor is None and (images or videos):
+            raise RequestError("The messages hold an image or a video, but this model takes only text.")
+        # Templates of text models expect strings, and those of vision models lists of parts.
+        for message in messages:
+            content = message.get("content")
+            if self._processor is None and isinstance(content, list):
+                message["content"] = "\n".join(part["text"] for part in content)
+            elif self._processor is not None and isinstance(content, str):
+                message["content"] = [{"type": "text", "text": content}]
+        template = None if self._tokenizer.chat_template else self.chat_template  # Of several, the tokenizer chooses.
+        arguments: dict[str, Any] = {"add_generation_prompt": True, "chat_template": template, **variables}
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+        except Exception as error:  # A template is a program, and fails in any way it likes.
+            raise RequestError(f"The chat template refused the messages: {error}") from error
+        return Prompt(text=str(text), images=images or None, videos=videos or None)
 
     def read(self, given: Any, *, add_special_tokens: bool = True) -> ModelInputs:
-        prompt = Prompt(text=given) if isinstance(given, str) else given
-        if not isinstance(prompt, Prompt):
-            prompt = Prompt(token_ids=prompt)
+        prompt = as_prompt(given)
+        self.check_size(prompt.text)
         for name, value in vars(prompt).items():
             if value is not None:
                 check_readable(value, name)
@@ -78,6 +109,11 @@ class PromptReader:
             ) from None
         return replace(prompt, embeds=embeds, embed_ranges=ranges)
 
+    def check_size(self, text: object) -> None:
+        """Tokenising takes hundreds of bytes a character, so a hopeless text is refused unread."""
+        if isinstance(text, str) and len(text) > (limit := self._max_characters):
+            raise RequestError(f"The prompt is too long: it has {len(text)} characters, and the limit is {limit}.")
+
     def check_text(self, text: object, *, may_be_empty: bool = False) -> None:
         if text is None or (text == "" and not may_be_empty):
             raise RequestError("The prompt is empty. Give text, token_ids or embeds.")
@@ -105,9 +141,15 @@ class PromptReader:
         types = _integers(given, "token_type_ids", "iub").astype(np.int64)
         if len(types) != length:
             raise RequestError(f"token_type_ids has {len(types)} entries, but the prompt has {length} tokens.")
-        if strays := set(np.unique(types).tolist()) - self._types:
+        if strays := set(np.unique(types).tolist()) - set(range(self._model.token_type_count)):
             raise RequestError(f"token_type_ids holds {min(strays)}, and this model has no experts for that type.")
         return (types != 0).astype(np.int32) if types.any() else None
+
+
+def as_prompt(given: Any) -> Prompt:
+    if isinstance(given, Prompt):
+        return given
+    return Prompt(text=given) if isinstance(given, str) else Prompt(token_ids=given)
 
 
 def checked_token_ids(model: Model, given: object) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,6 +15,7 @@ from model_executor.engine.memory import cache_pages, memory_of
 from model_executor.engine.phases import Phases
 from model_executor.engine.pooling import PoolingAdmission
 from model_executor.engine.prompts import PromptReader
+from model_executor.engine.text import Tokenizer
 from model_executor.engine.warmup import Warmup, prepare_triton
 from model_executor.layers.sharding import Shard
 from model_executor.loaders.checkpoint import Checkpoint
@@ -34,14 +35,11 @@ from model_executor.types.batch import PAGE_SIZE
 from model_executor.types.errors import ConfigError
 from model_executor.types.settings import Settings
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 
 @dataclass(frozen=True)
 class Parts:
     settings: Settings  # with an export's own
-    tokenizer: PreTrainedTokenizerBase | None
+    tokenizer: Tokenizer | None
     processor: Processor | None
     prompts: PromptReader
     admission: Admission
@@ -53,6 +51,7 @@ class Parts:
 
 @torch.inference_mode(False)  # Buffers made in that mode could not be written outside it, or by another thread.
 def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
+    """Under torchrun, this returns only on rank 0."""
     phases, device = Phases(), choose_device(settings.device)
     if device.type == "cuda":
         prepare_triton()
@@ -60,20 +59,10 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     checkpoint = Checkpoint(settings.model)
     settings = checkpoint.fill_in(settings)
     require_cache_support(settings, device)
-    if settings.tensor_parallel > 1:
-        return start_ranks(settings, checkpoint, device, state_dict, phases)
-    return _assemble(build_model(settings, checkpoint, phases=phases), settings, checkpoint, device, state_dict, phases)
+    if not _is_split(settings):
+        model = build_model(settings, checkpoint, phases=phases)
+        return _assemble(model, settings, checkpoint, device, state_dict, phases)
 
-
-def start_ranks(
-    settings: Settings,
-    checkpoint: Checkpoint,
-    device: torch.device,
-    state_dict: Mapping[str, Any] | None,
-    phases: Phases | None = None,
-) -> Parts:
-    """Under torchrun, this returns only on rank 0."""
-    phases = phases or Phases()
     if (place := torchrun_place(settings)) is not None:
         device = device_of(device, place.local_rank)
         if place.rank:
@@ -91,6 +80,10 @@ def start_ranks(
     except BaseException:
         ranks.close()
         raise
+
+
+def _is_split(settings: Settings) -> bool:
+    return settings.tensor_parallel > 1
 
 
 def _assemble(
@@ -143,7 +136,7 @@ def _assemble(
     admission = Admission(model, tokenizer, settings, checkpoint.generation_config, limits)
     if processor is not None:
         processor.max_tokens = admission.max_length
-    prompts = PromptReader(model, tokenizer, processor)
+    prompts = PromptReader(model, tokenizer, processor, admission.max_length)
     pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings.max_model_len)
     engine = Engine(runner, Scheduler(pool, settings, chunked=causal))
     return Parts(filled_in, tokenizer, processor, prompts, admission, pooling, engine, warmup, dict(phases.seconds))

@@ -1,7 +1,5 @@
 """The KV cache's pages: who holds them, and which content the idle ones still have."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 

@@ -4,8 +4,6 @@ There is no prefill or decode phase. A step closes the gap between each request'
 as the token budget goes, which covers decoding, chunked prefill and resuming after preemption alike.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections import OrderedDict
 from hashlib import sha256
@@ -46,8 +44,9 @@ class Scheduler:
             fits = self._chunked or request.known <= budget
             if self.preemptions > preemptions or not fits or not self._admit(request):
                 break
-            chunks.append(Chunk(request, request.computed, min(request.known, request.computed + budget)))
-            budget, request.computed = budget - (chunks[-1].end - request.computed), chunks[-1].end
+            start, request.computed = request.computed, min(request.known, request.computed + budget)
+            chunks.append(Chunk(request, start, request.computed))
+            budget -= request.computed - start
         return chunks
 
     def publish(self, chunk: Chunk[Request]) -> None:

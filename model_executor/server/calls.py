@@ -1,7 +1,5 @@
 """What all routes share: the served model, and a call that turns a body into requests and their output into JSON."""
 
-from __future__ import annotations
-
 import re
 import time
 from abc import ABC, abstractmethod
@@ -28,8 +26,7 @@ class ServedModel:
         self.parts, self.options, self.tasks = runner._parts, options, runner.tasks
         self.name, self.created = options.served_model_name or runner.settings.model, int(time.time())
         self.spelling = lru_cache(maxsize=2**16)(self._spelling)
-        tokenizer, processor = self.parts.tokenizer, self.parts.processor
-        template = str(getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", ""))
+        tokenizer, template = self.parts.tokenizer, str(self.parts.prompts.chat_template)
         self.tags = {tag for tag in TAGS if tag in template}
         self.takes_tools = re.search(r"\btools\b", template) is not None
         added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
@@ -49,7 +46,7 @@ class ServedModel:
         if len(prompts) > MAX_SEQUENCES or not all(map(_is_prompt, prompts)):
             raise BadValue(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES} of either; none empty.")
         for prompt in prompts:
-            self.parts.admission.check_size(prompt)
+            self.parts.prompts.check_size(prompt)
         return prompts
 
     def _spelling(self, token_id: int) -> tuple[str, bytes]:

@@ -1,27 +1,20 @@
 """/v1/chat/completions."""
 
-from __future__ import annotations
-
-import inspect
 from dataclasses import replace
 from itertools import islice
 
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from model_executor.engine.chat import chat_prompt
 from model_executor.server.calls import ServedModel
 from model_executor.server.generating import MAX_LOGPROBS, GeneratingCall, ranked
 from model_executor.server.markup import CALL, END_CALL, END_THINK, RESPONSE, THINK, MarkupParser, State
 from model_executor.server.media import MediaReader
-from model_executor.server.protocol import Fields, Json, array, at_most, between, from_json, mapping, string
+from model_executor.server.messages import read_messages
+from model_executor.server.protocol import Fields, Json, mapping, string
 from model_executor.server.tools import Tools
 from model_executor.types.params import LogitsProcessor
-from model_executor.types.prompt import Prompt
 from model_executor.types.results import Logprobs, Piece
-from model_executor.types.values import boolean, one_of
-
-MAX_MESSAGES = 16_384
+from model_executor.types.values import boolean, whole
 
 _LABELS = {"safety_identifier": string, "prompt_cache_key": string, "metadata": mapping}  # for the caller's own books
 _IDLE: Json = {
@@ -31,12 +24,6 @@ _IDLE: Json = {
     "verbosity": ["medium"],
     "prompt_cache_retention": ["in_memory"],
 }
-# With `chat_template` among these, a client could have the server run a program of its own.
-_NOT_VARIABLES = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {
-    "add_generation_prompt",
-    "continue_final_message",
-    "documents",
-}
 
 
 class ChatCall(GeneratingCall):
@@ -45,7 +32,7 @@ class ChatCall(GeneratingCall):
     def __init__(self, model: ServedModel, body: Fields) -> None:
         super().__init__(model, body)
         tools, wanted = Tools(body), body.take("logprobs", boolean, False)
-        if (top := body.take("top_logprobs", between(0, MAX_LOGPROBS), 0)) and not wanted:
+        if (top := body.take("top_logprobs", whole(0, MAX_LOGPROBS), 0)) and not wanted:
             raise body.error("top_logprobs", "needs logprobs: true.")
         self._top, forced = top if wanted else None, tools.forced_schema is not None
         self.constrain(tools.forced_schema)
@@ -75,11 +62,9 @@ class ChatCall(GeneratingCall):
         self._parsers = [MarkupParser(state, tags) for _ in self.feeds]
         self._parallel = tools.parallel
         self._calls: dict[int, int] = {}  # how many each choice has made, from its first piece on
-        if tools.strict_schema is not None:
+        if (schema := tools.strict_schema) is not None:
             for feed in self.feeds:
-                constrain = model.parts.admission.grammars.processor(
-                    tools.strict_schema, feed.request, inside_text=True
-                )
+                constrain = model.parts.admission.grammars.processor(schema, feed.request, inside_text=True)
                 feed.request.processors += (_holding_calls(model, constrain, MarkupParser(state, tags)),)
 
     def choice(self, index: int, piece: Piece) -> Json:
@@ -125,41 +110,3 @@ def _holding_calls(model: ServedModel, constrain: LogitsProcessor, parser: Marku
         return constrain(new_ids[start:], logits) if parser.state == "call" else logits
 
     return process
-
-
-def read_messages(model: ServedModel, body: Fields, tools: Tools) -> Prompt:
-    """The template's text, and media that is named but not yet read."""
-    variables = body.take("chat_template_kwargs", mapping, {})
-    for name in variables.keys() & _NOT_VARIABLES:
-        raise body.error("chat_template_kwargs", f"may hold only the template's variables, and {name} is not one.")
-    given = body.need("messages", at_most(MAX_MESSAGES))
-    messages = [_message(each, f"messages[{index}]") for index, each in enumerate(given)]
-    variables |= {"tools": tools.offered} if tools.offered else {}
-    prompt = chat_prompt(messages, model.parts.tokenizer, model.parts.processor, variables)
-    model.parts.admission.check_size(prompt)
-    return prompt
-
-
-def _message(given: Json, where: str) -> Json:
-    """From OpenAI's form to the one that templates are written for."""
-    fields = Fields(given, where)
-    role = fields.need("role", one_of("system", "developer", "user", "assistant", "tool"))
-    message = {name: value for name, value in given.items() if value is not None}
-    message["role"] = "system" if role == "developer" else role
-    if role == "assistant":
-        message.setdefault("content", fields.take("refusal", string, ""))
-    for name in message.keys() & {"audio", "function_call"}:  # A template would drop them without a word.
-        raise fields.error(name, "is not supported. Leave it out.")
-    for index, call in enumerate(fields.take("tool_calls", array, [])):
-        function = Fields(call, f"{where}.tool_calls[{index}]").section("function")
-        function.need("name", string)
-        try:
-            call["function"]["arguments"] = from_json(function.need("arguments", string) or "{}")
-        except ValueError as error:
-            raise function.error("arguments", f"is not valid JSON: {error}.") from None
-    for part in content if isinstance(content := message.get("content"), list) else ():
-        if isinstance(part, dict) and isinstance(image := part.get("image_url"), dict):
-            Fields(image, f"{where}.image_url").take("detail", one_of("auto", "high", "original"))
-        elif isinstance(part, dict) and part.get("type") == "refusal":
-            part.update(type="text", text=part.pop("refusal", None))
-    return message

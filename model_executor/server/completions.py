@@ -1,7 +1,5 @@
 """/v1/completions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,9 +8,9 @@ from model_executor.engine.generation import prompt_logprobs
 from model_executor.engine.text import decode_continuation
 from model_executor.server.calls import News, ServedModel
 from model_executor.server.generating import MAX_LOGPROBS, GeneratingCall, ranked
-from model_executor.server.protocol import Fields, Json, between
+from model_executor.server.protocol import Fields, Json
 from model_executor.types.results import Logprobs, Piece
-from model_executor.types.values import boolean
+from model_executor.types.values import boolean, whole
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, for when neither the settings nor the checkpoint have one
 
@@ -24,7 +22,7 @@ class CompletionCall(GeneratingCall):
         echo = body.take("echo", boolean, False)
         super().__init__(model, body, fewest_tokens=0 if echo else 1)
         self._prompts = body.need("prompt", model.prompts)
-        self._logprobs = body.take("logprobs", between(0, MAX_LOGPROBS))
+        self._logprobs = body.take("logprobs", whole(0, MAX_LOGPROBS))
         body.finish({"best_of": [self.n], "suffix": [""]})
         # Scoring a text asks for no new token. The engine draws one all the same, which is dropped.
         self._only_echo = self.options["max_new_tokens"] == 0

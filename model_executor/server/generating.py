@@ -1,7 +1,5 @@
 """What chat and text completions share: sampling options, `n`, usage, and the envelope of an answer or a chunk."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from abc import abstractmethod
@@ -11,7 +9,7 @@ from typing import Any
 
 from model_executor.engine.generation import Feed
 from model_executor.server.calls import MAX_SEQUENCES, Call, News, ServedModel
-from model_executor.server.protocol import Fields, Json, between, to_json
+from model_executor.server.protocol import Fields, Json, to_json
 from model_executor.server.tools import response_schema
 from model_executor.types.errors import RequestError
 from model_executor.types.params import Sampling, SamplingParams
@@ -35,7 +33,7 @@ class GeneratingCall(Call):
 
     def __init__(self, model: ServedModel, body: Fields, *, fewest_tokens: int = 1) -> None:
         super().__init__(model, body)
-        self.n = body.take("n", between(1, MAX_CHOICES), 1)
+        self.n = body.take("n", whole(1, MAX_CHOICES), 1)
         self.stream = body.take("stream", boolean, False)
         if "stream_options" in body and not self.stream:
             raise body.error("stream_options", "needs stream: true.")

@@ -4,8 +4,6 @@ Qwen:  <think> reasoning </think> content <tool_call> {"name": ..., "arguments":
 ERNIE: the same, but its prompt has already opened <think>, and its content may be inside <response> </response>.
 """
 
-from __future__ import annotations
-
 import json
 import secrets
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Which media a client may name: data URLs, and only the hosts and folders that the operator has listed."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import time

@@ -1,7 +1,5 @@
 """Prometheus metrics. A step only adds to a number; all else is read when somebody scrapes."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Iterator

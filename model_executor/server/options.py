@@ -1,17 +1,14 @@
 """The server's own settings: the keywords of `serve` and, with dashes, the command's flags."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from model_executor.server.protocol import between
 from model_executor.types.errors import ConfigError, suggest
-from model_executor.types.values import BadValue, Check, check_fields, number, whole
+from model_executor.types.values import BadValue, check_fields, number, option, whole
 
 KEY_VARIABLE = "MODEL_EXECUTOR_API_KEY"
 
@@ -46,24 +43,18 @@ def _folders(value: Any) -> tuple[str, ...]:
     return tuple(os.path.realpath(os.path.expanduser(path)) for path in paths)
 
 
-def _option(default: Any, check: Check, text: str) -> Any:
-    return field(default=default, metadata={"check": check, "help": text})
-
-
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    host: str = _option("127.0.0.1", _word, "The address to listen on; 0.0.0.0 is every interface.")
-    port: int = _option(8000, between(0, 65535), "The port to listen on; 0 takes a free one.")
-    api_key: str | None = _option(None, _word, f"Clients must send this key. Also read from {KEY_VARIABLE}.")
-    served_model_name: str | None = _option(
-        None, _word, "The model's name in the API, in place of the `model` setting."
-    )
-    max_queue: int = _option(4096, whole(0), "Sequences that may wait, beyond max_num_seqs. Then calls get 429.")
-    max_body_mb: float = _option(32.0, number(0, above=True), "MiB in a call's body, and in the media that it names.")
-    max_images: int = _option(32, whole(0), "Images and videos in a call.")
-    media_timeout: float = _option(10.0, number(0, above=True), "Seconds to fetch all of a call's media.")
-    allow_media_host: Sequence[str] = _option((), _hosts, "Fetch media from this HOST or HOST:PORT; may be repeated.")
-    allow_media_folder: Sequence[str] = _option((), _folders, "Read media from this folder; may be repeated.")
+    host: str = option(_word, "127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.")
+    port: int = option(whole(0, 65535), 8000, "The port to listen on; 0 takes a free one.")
+    api_key: str | None = option(_word, None, f"Clients must send this key. Also read from {KEY_VARIABLE}.")
+    served_model_name: str | None = option(_word, None, "The model's name in the API, in place of the `model` setting.")
+    max_queue: int = option(whole(0), 4096, "Sequences that may wait, beyond max_num_seqs. Then calls get 429.")
+    max_body_mb: float = option(number(0, above=True), 32.0, "MiB in a call's body, and in the media that it names.")
+    max_images: int = option(whole(0), 32, "Images and videos in a call.")
+    media_timeout: float = option(number(0, above=True), 10.0, "Seconds to fetch all of a call's media.")
+    allow_media_host: Sequence[str] = option(_hosts, (), "Fetch media from this HOST or HOST:PORT; may be repeated.")
+    allow_media_folder: Sequence[str] = option(_folders, (), "Read media from this folder; may be repeated.")
 
     def __post_init__(self) -> None:
         check_fields(self, ConfigError)

@@ -1,7 +1,5 @@
 """/v1/embeddings and /v1/rerank."""
 
-from __future__ import annotations
-
 import base64
 import secrets
 from collections.abc import Sequence
@@ -22,7 +20,7 @@ from model_executor.types.values import BadValue, boolean, one_of, whole
 class PoolingCall(Call):
     def admit(self, prompts: Sequence[Any], params: PoolingParams, query: str | None = None) -> None:
         admission = self.model.parts.pooling
-        requests = admission.requests(prompts, [admission.pooling(params)] * len(prompts), query)
+        requests = admission.requests(prompts, [admission.options(params)] * len(prompts), query)
         self.feeds = [Feed(None, request) for request in requests]
 
     def outputs(self) -> Tensor:
@@ -59,7 +57,7 @@ class RerankCall(PoolingCall):
         query, self._documents = body.need("query", string), body.need("documents", _documents)
         self._top, self._with_text = body.take("top_n", whole(1)), body.take("return_documents", boolean, True)
         body.finish()
-        model.parts.admission.check_size(query + max(self._documents, key=len))
+        model.parts.prompts.check_size(query + max(self._documents, key=len))
         if "score" in model.tasks:
             self.admit(self._documents, PoolingParams(task="score"), query)
         else:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from model_executor.types.errors import RequestError
-from model_executor.types.values import BadValue, Check, brief, is_whole
+from model_executor.types.values import BadValue, Check, brief
 
 Json = dict[str, Any]
 
@@ -62,15 +62,6 @@ def at_most(count: int) -> Check:
         if not isinstance(value, list) or len(value) > count:
             raise BadValue(f"a list of up to {count} entries.")
         return value
-
-    return check
-
-
-def between(low: int, high: int) -> Check:
-    def check(value: Any) -> int:
-        if not is_whole(value) or not low <= value <= high:
-            raise BadValue(f"a whole number from {low} to {high}.")
-        return int(value)
 
     return check
 

@@ -1,7 +1,5 @@
 """Takes a call from its body to its last byte: the queue's limit, worker threads, streaming and disconnects."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable
@@ -17,12 +15,12 @@ from model_executor.server.calls import Call, ServedModel
 from model_executor.server.chat import ChatCall
 from model_executor.server.completions import CompletionCall
 from model_executor.server.generating import GeneratingCall
+from model_executor.server.messages import TokenizeCall
 from model_executor.server.metrics import Metrics
 from model_executor.server.options import ServerOptions
 from model_executor.server.pooling import EmbeddingCall, RerankCall
 from model_executor.server.protocol import ApiError, Fields, Json, to_json
 from model_executor.server.stepper import Job, Stepper
-from model_executor.server.tokenizing import TokenizeCall
 from model_executor.types.errors import RequestError
 
 T = TypeVar("T")

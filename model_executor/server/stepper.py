@@ -1,11 +1,10 @@
 """The one thread that steps the engine, and hands each step's output to the event loop in a single wake-up."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import threading
 import time
+from collections.abc import AsyncIterator
 from queue import SimpleQueue
 
 from model_executor.engine.core import Engine
@@ -28,27 +27,24 @@ class Job:
         self.abandoned = False  # set by the handler, read by the stepper
         self.feeds = dict(enumerate(call.feeds))  # the stepper's: those that have not ended
         self.counted = dict.fromkeys(self.feeds, 0)  # the stepper's: each one's tokens that the metrics know of
-        self._open, self._news, self._ready = len(call.feeds), News(), asyncio.Event()
+        self._news, self._ready = News(), asyncio.Event()
 
     def deliver(self, news: News) -> None:
         self._news += news
         self._ready.set()
 
-    def __aiter__(self) -> Job:
-        return self
-
-    async def __anext__(self) -> News:
-        if not self._open:
-            raise StopAsyncIteration
-        await self._ready.wait()
-        self._ready.clear()
-        news, self._news = self._news, []
-        for index, piece in news:
-            if piece.finish_reason in ("error", "abort"):
-                status = 400 if self.call.feeds[index].request.refusal else 500
-                raise ApiError(status, piece.error or "The request was aborted, because the runner was closed.")
-            self._open -= piece.finish_reason is not None
-        return news
+    async def __aiter__(self) -> AsyncIterator[News]:
+        running = len(self.call.feeds)
+        while running:
+            await self._ready.wait()
+            self._ready.clear()
+            news, self._news = self._news, []
+            for index, piece in news:
+                if piece.finish_reason in ("error", "abort"):
+                    status = 400 if self.call.feeds[index].request.refusal else 500
+                    raise ApiError(status, piece.error or "The request was aborted, because the runner was closed.")
+                running -= piece.finish_reason is not None
+            yield news
 
 
 class Stepper:

@@ -1,7 +1,5 @@
 """A chat call's `tools`, `tool_choice` and `response_format`, and the JSON schemas that enforce them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from model_executor.server.protocol import Fields, Json, array, at_most, mapping, string

@@ -1,7 +1,5 @@
 """The shape of a model, read from config.json, and how its checkpoint wants it pooled."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path

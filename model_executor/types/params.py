@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from model_executor.types.errors import CheckpointError, RequestError
 from model_executor.types.values import (
     BadValue,
-    Check,
     KnownKeywords,
     as_float,
     boolean,
@@ -21,6 +20,7 @@ from model_executor.types.values import (
     is_whole,
     number,
     one_of,
+    option,
     whole,
 )
 
@@ -34,10 +34,6 @@ POOLING_METHODS = ("last", "mean", "cls")
 #: The sampling options that generation_config.json holds under our names.
 GENERATION_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens", "max_new_tokens")
 _MAX_BIAS = 1e30  # logits are float32, and a bias that made one infinite would make the softmax NaN
-
-
-def _option(check: Check) -> Any:
-    return field(default=None, metadata={"check": check})
 
 
 def _items(value: Any, wanted: str) -> tuple[Any, ...]:
@@ -108,25 +104,25 @@ def _processor(value: Any) -> LogitsProcessor:
 class SamplingParams(KnownKeywords):
     """How to generate. None means "not given": the runner's `sampling` decides, then the checkpoint."""
 
-    temperature: float | None = _option(number(0))  # 0 is greedy
-    top_k: int | None = _option(_top_k)
-    top_p: float | None = _option(number(0, 1, above=True))
-    min_p: float | None = _option(number(0, 1))
-    repetition_penalty: float | None = _option(number(0, above=True))
-    frequency_penalty: float | None = _option(number(-2, 2))
-    presence_penalty: float | None = _option(number(-2, 2))
-    min_new_tokens: int | None = _option(whole(0))
-    max_new_tokens: int | None = _option(whole(1))
-    stop: str | Sequence[str] | None = _option(_stop)
-    stop_token_ids: Sequence[int] | None = _option(_token_ids)
-    ignore_eos: bool | None = _option(boolean)
-    seed: int | None = _option(whole())
-    logit_bias: Mapping[int, float] | None = _option(_logit_bias)
-    logprobs: int | None = _option(whole(0))
-    prompt_logprobs: int | None = _option(whole(0))
-    return_hidden_states: bool | None = _option(boolean)
-    json_schema: dict[str, Any] | str | None = _option(_json_schema)
-    logits_processor: LogitsProcessor | None = _option(_processor)
+    temperature: float | None = option(number(0))  # 0 is greedy
+    top_k: int | None = option(_top_k)
+    top_p: float | None = option(number(0, 1, above=True))
+    min_p: float | None = option(number(0, 1))
+    repetition_penalty: float | None = option(number(0, above=True))
+    frequency_penalty: float | None = option(number(-2, 2))
+    presence_penalty: float | None = option(number(-2, 2))
+    min_new_tokens: int | None = option(whole(0))
+    max_new_tokens: int | None = option(whole(1))
+    stop: str | Sequence[str] | None = option(_stop)
+    stop_token_ids: Sequence[int] | None = option(_token_ids)
+    ignore_eos: bool | None = option(boolean)
+    seed: int | None = option(whole())
+    logit_bias: Mapping[int, float] | None = option(_logit_bias)
+    logprobs: int | None = option(whole(0))
+    prompt_logprobs: int | None = option(whole(0))
+    return_hidden_states: bool | None = option(boolean)
+    json_schema: dict[str, Any] | str | None = option(_json_schema)
+    logits_processor: LogitsProcessor | None = option(_processor)
 
     def __post_init__(self) -> None:
         check_fields(self, RequestError)
@@ -206,11 +202,11 @@ def generation_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
 class PoolingParams(KnownKeywords):
     """How to pool. None means "not given": the checkpoint's sentence-transformers files decide."""
 
-    task: str | None = _option(one_of(*POOLING_TASKS))
-    pooling: str | None = _option(one_of(*POOLING_METHODS))
-    normalize: bool | None = _option(boolean)
-    dimensions: int | None = _option(whole(1))
-    truncate: bool | None = _option(boolean)  # a long text: None cuts it and warns, True only cuts, False refuses
+    task: str | None = option(one_of(*POOLING_TASKS))
+    pooling: str | None = option(one_of(*POOLING_METHODS))
+    normalize: bool | None = option(boolean)
+    dimensions: int | None = option(whole(1))
+    truncate: bool | None = option(boolean)  # a long text: None cuts it and warns, True only cuts, False refuses
 
     def __post_init__(self) -> None:
         check_fields(self, RequestError)

@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from model_executor.types.errors import ConfigError, RequestError, suggest
 from model_executor.types.params import SamplingParams
 from model_executor.types.settings_file import parse_yaml, read_settings_file
-from model_executor.types.values import BadValue, Check, boolean, brief, check_fields, number, one_of, whole
+from model_executor.types.values import BadValue, boolean, brief, check_fields, number, one_of, option, whole
 
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -107,13 +107,13 @@ def _layers(value: Any) -> dict[str, str]:
 def sampling_from(given: Mapping[str, Any]) -> SamplingParams:
     """From a file or from flags, where a number or a truth value may come as text. Raises `RequestError`."""
     options = dict(given)
-    for name, option in given.items():
-        if name == "logit_bias" and isinstance(option, Mapping):
-            options[name] = {token: _from_text(bias) for token, bias in option.items()}
-        elif name == "stop_token_ids" and isinstance(option, list):
-            options[name] = [_from_text(token) for token in option]
+    for name, value in given.items():
+        if name == "logit_bias" and isinstance(value, Mapping):
+            options[name] = {token: _from_text(bias) for token, bias in value.items()}
+        elif name == "stop_token_ids" and isinstance(value, list):
+            options[name] = [_from_text(token) for token in value]
         elif name not in ("stop", "json_schema"):
-            options[name] = _from_text(option)
+            options[name] = _from_text(value)
     return SamplingParams(**options)
 
 
@@ -124,55 +124,42 @@ def _sampling(value: Any) -> SamplingParams:
         raise ConfigError(f"sampling: {error}") from None
 
 
-def _about(check: Check, text: str) -> dict[str, Any]:
-    return {"check": check, "help": text}
-
-
-def _setting(default: Any, check: Check, text: str) -> Any:
-    return field(default=default, metadata=_about(check, text))
-
-
 @dataclass(frozen=True)
 class Settings:
     """The one home of each setting's default, check and help text. None stands for `auto`."""
 
-    model: str = field(metadata=_about(_model, "A model folder or a hub id."))
-    runner: str = _setting(
-        "auto", one_of("auto", "generate", "pooling"), "generate, pooling, or auto: whatever the checkpoint can do."
+    model: str = option(_model, MISSING, "A model folder or a hub id.")
+    runner: str = option(
+        one_of("auto", "generate", "pooling"), "auto", "generate, pooling, or auto: whatever the checkpoint can do."
     )
-    device: str = _setting("auto", _device, "cpu, cuda, cuda:N, or auto: a GPU where there is one.")
-    dtype: str = _setting("auto", _dtype, "bfloat16, float16, float32, or auto: the checkpoint's.")
-    weights: str = _setting(
-        "checkpoint", one_of("checkpoint", "random"), "checkpoint, or random to time a model without its weights."
+    device: str = option(_device, "auto", "cpu, cuda, cuda:N, or auto: a GPU where there is one.")
+    dtype: str = option(_dtype, "auto", "bfloat16, float16, float32, or auto: the checkpoint's.")
+    weights: str = option(
+        one_of("checkpoint", "random"), "checkpoint", "checkpoint, or random to time a model without its weights."
     )
-    max_model_len: int | None = _setting(
-        None, _count_or_auto, "The most tokens in a request, prompt and output together; auto is the checkpoint's."
+    max_model_len: int | None = option(
+        _count_or_auto, None, "The most tokens in a request, prompt and output together; auto is the checkpoint's."
     )
-    max_num_seqs: int = _setting(256, _count, "The most requests that run at once.")
-    max_num_batched_tokens: int = _setting(8192, _count, "The most tokens in a step; longer prompts go in chunks.")
-    kv_cache_tokens: int | None = _setting(
-        None, _count_or_auto, "The KV cache's size in tokens; auto takes what the limits can use and memory allows."
+    max_num_seqs: int = option(_count, 256, "The most requests that run at once.")
+    max_num_batched_tokens: int = option(_count, 8192, "The most tokens in a step; longer prompts go in chunks.")
+    kv_cache_tokens: int | None = option(
+        _count_or_auto, None, "The KV cache's size in tokens; auto takes what the limits can use and memory allows."
     )
-    gpu_memory_utilization: float = _setting(0.92, _share, "The share of the GPU's memory that the runner may fill.")
-    max_pixels: int | None = _setting(
-        None, _count_or_auto, "A larger image is scaled down to this many pixels; auto is the checkpoint's."
+    gpu_memory_utilization: float = option(_share, 0.92, "The share of the GPU's memory that the runner may fill.")
+    max_pixels: int | None = option(
+        _count_or_auto, None, "A larger image is scaled down to this many pixels; auto is the checkpoint's."
     )
-    prefix_caching: bool = _setting(True, _switch, "Reuse the KV cache of prompts that start alike.")
-    warmup: bool = _setting(True, _switch, "Make the dummy runs at start, so that no request pays for them.")
-    tensor_parallel: int = _setting(1, _count, "GPUs, or processes on CPUs, to split the model over.")
-    expert_parallel: bool = _setting(False, _switch, "Give each of them whole experts, not a slice of every expert.")
-    rank_timeout: int = _setting(120, _count, "Seconds after which one of them that does not answer counts as hung.")
-    quantization: Mapping[str, str] = field(
-        default_factory=dict,
-        metadata=_about(_quantization, "int8, int4 or fp8 for all weights, or by part, as {text_experts: int4}."),
+    prefix_caching: bool = option(_switch, True, "Reuse the KV cache of prompts that start alike.")
+    warmup: bool = option(_switch, True, "Make the dummy runs at start, so that no request pays for them.")
+    tensor_parallel: int = option(_count, 1, "GPUs, or processes on CPUs, to split the model over.")
+    expert_parallel: bool = option(_switch, False, "Give each of them whole experts, not a slice of every expert.")
+    rank_timeout: int = option(_count, 120, "Seconds after which one of them that does not answer counts as hung.")
+    quantization: Mapping[str, str] = option(
+        _quantization, dict, "int8, int4 or fp8 for all weights, or by part, as {text_experts: int4}."
     )
-    plugins: tuple[str, ...] = _setting((), _plugins, "Modules to import, which register models and layers.")
-    layers: Mapping[str, str] = field(
-        default_factory=dict, metadata=_about(_layers, "Registered layers to swap, as {rms_norm: my_norm}.")
-    )
-    sampling: SamplingParams = field(
-        default_factory=SamplingParams, metadata=_about(_sampling, "Defaults for requests, as {temperature: 0.8}.")
-    )
+    plugins: tuple[str, ...] = option(_plugins, (), "Modules to import, which register models and layers.")
+    layers: Mapping[str, str] = option(_layers, dict, "Registered layers to swap, as {rms_norm: my_norm}.")
+    sampling: SamplingParams = option(_sampling, SamplingParams, "Defaults for requests, as {temperature: 0.8}.")
 
     def __post_init__(self) -> None:
         check_fields(self, ConfigError)

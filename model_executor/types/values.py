@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import field, fields
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -41,6 +41,14 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def option(check: Check, default: Any = None, help: str = "") -> Any:
+    """A dataclass field for `check_fields`. A class as the default is called for each instance."""
+    metadata = {"check": check, "help": help}
+    if isinstance(default, type):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
 def check_fields(instance: Any, error: type[ModelExecutorError]) -> None:
     """Pass each field of a frozen dataclass through the check in its metadata, and keep the result."""
     for spec in fields(instance):
@@ -67,10 +75,12 @@ def is_whole(value: Any) -> bool:
     return (isinstance(value, Integral) and not isinstance(value, bool)) or as_float(value).is_integer()
 
 
-def whole(minimum: int | None = None) -> Check:
+def whole(low: float = -math.inf, high: float = math.inf) -> Check:
+    bounds = f" from {low} to {high}" if high < math.inf else f", {low} or more" if low > -math.inf else ""
+
     def check(value: Any) -> int:
-        if not is_whole(value) or (minimum is not None and value < minimum):
-            raise BadValue("a whole number." if minimum is None else f"a whole number, {minimum} or more.")
+        if not is_whole(value) or not low <= value <= high:
+            raise BadValue(f"a whole number{bounds}.")
         return int(value)
 
     return check
