@@ -1,7 +1,5 @@
 """Names for layers, models and schemes, and the plugins that add more: the package's only global state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points

@@ -45,9 +45,6 @@ def assert_holds_the_tensors(source):
 def test_small_files(folder):
     checkpoint = Checkpoint(str(folder))
     assert (checkpoint.config, checkpoint.generation_config) == ({"model_type": "llama"}, {})
-    assert checkpoint.read_json("1_Pooling/config.json") is None
-    with pytest.raises(CheckpointError, match="not a path inside"):
-        checkpoint.read_json("../config.json")
 
 
 @pytest.mark.parametrize("layout", ["index", "no index", "single file beside an old index"])

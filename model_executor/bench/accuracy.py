@@ -5,8 +5,6 @@ of its requests is then replayed in transformers, in bfloat16 and in float32. Pr
 apart, since they take different kernels.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Embedding texts of mixed lengths, beside sentence-transformers."""
 
-from __future__ import annotations
-
 import random
 import time
 from collections import defaultdict
@@ -16,14 +14,14 @@ from model_executor.types.errors import ConfigError
 from model_executor.types.params import PoolingParams
 
 
-def mixed_texts(vocabulary: list[str], count: int) -> list[str]:
+def mixed_texts(vocabulary: list[str]) -> list[str]:
     """Mostly sentences, some paragraphs, and a few that pass MiniLM's length limit. The same every time."""
     draw, words = random.Random(0), sorted(word for word in vocabulary if word.isascii() and word.isalpha())
-    return [" ".join(draw.choices(words, k=min(1 + int(draw.lognormvariate(3.3, 1.0)), 400))) for _ in range(count)]
+    return [" ".join(draw.choices(words, k=min(1 + int(draw.lognormvariate(3.3, 1.0)), 400))) for _ in range(1000)]
 
 
-def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3) -> dict[str, Any]:
-    """The best of `repeats` for each, taken in turns. Both start from strings and use their default settings."""
+def time_embedding(model: str, device: str) -> dict[str, Any]:
+    """The best of three runs for each, taken in turns. Both start from strings and use their default settings."""
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError:
@@ -31,7 +29,7 @@ def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3)
     with Runner(model=model, device=device) as runner:  # first, since it refuses a modules.json that names other code
         own_kernels = dict.fromkeys(("attn_implementation", "experts_implementation"))  # not those of config.json
         reference = SentenceTransformer(model, device=device, trust_remote_code=False, model_kwargs=own_kernels)
-        texts = mixed_texts(list(reference.tokenizer.get_vocab()), count)
+        texts = mixed_texts(list(reference.tokenizer.get_vocab()))
         contenders: dict[str, Callable[[list[str]], Tensor]] = {
             "": lambda given: runner.embed(given, PoolingParams(truncate=True)),  # as the reference does
             "reference_": lambda given: torch.from_numpy(reference.encode(given, show_progress_bar=False)),
@@ -39,7 +37,7 @@ def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3)
         for embed in contenders.values():
             embed(texts[:32])
         times, outputs = defaultdict(list), {}
-        for _ in range(repeats):
+        for _ in range(3):
             for name, embed in contenders.items():
                 wall, cpu = time.perf_counter(), time.process_time()
                 outputs[name] = embed(texts)
@@ -49,7 +47,7 @@ def time_embedding(model: str, device: str, count: int = 1000, repeats: int = 3)
     return {
         "workload": "embed",
         "sentence-transformers": best.pop("reference_seconds"),
-        "texts": count,
+        "texts": len(texts),
         "threads": torch.get_num_threads(),
         **best,
         "largest_difference": (outputs[""] - outputs["reference_"]).abs().max().item(),

@@ -1,7 +1,5 @@
 """The least time that an H100 could take with evenly spread routing: decoding reads bytes, prefill computes."""
 
-from __future__ import annotations
-
 from torch import nn
 
 from model_executor.bench.workloads import IMAGE_SIDE, IMAGE_TOKENS, Workload

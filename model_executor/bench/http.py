@@ -1,7 +1,5 @@
 """Times a workload through the server's streaming completions, from a client in another process."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import subprocess

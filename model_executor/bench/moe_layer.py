@@ -1,7 +1,5 @@
 """One routed MoE layer of ERNIE 4.5's size, without shared experts: router, top-k, both products and the sum."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What quantisation costs and saves: python -m model_executor.bench.perplexity [MODEL] [--quantization int4 ...]"""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

@@ -1,7 +1,5 @@
 """How the host's time grows with the queue and the prompt: through `generate`, on a model whose layers are skipped."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 import time

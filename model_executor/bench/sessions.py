@@ -1,7 +1,5 @@
 """A speech model's loop: a prefix of embeddings, then one row at a time, each made from the last hidden state."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """From process start to a ready runner, with empty caches and then again."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

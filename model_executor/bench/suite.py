@@ -1,7 +1,5 @@
 """Runs the chosen benchmarks, one result row at a time."""
 
-from __future__ import annotations
-
 import gc
 import platform
 import shlex

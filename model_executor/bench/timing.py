@@ -1,7 +1,5 @@
 """Clocks for the host and for the device."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The fixed work that is timed. Lengths never change; ids and pixels are fresh in each run, so no cache helps."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

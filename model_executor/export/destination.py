@@ -1,7 +1,5 @@
 """A folder that appears whole or not at all, and replaces nothing that an export did not write."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import shutil

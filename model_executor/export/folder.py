@@ -1,7 +1,5 @@
 """Loads a model as a runner would, and writes it out."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from dataclasses import replace
@@ -12,18 +10,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from model_executor.engine.admission import Admission
 from model_executor.engine.loading import build_model, choose_device, fill_model
 from model_executor.export.destination import files_in, folder_written_whole
-from model_executor.export.small_files import copy_small_files, generation_config, write_json
+from model_executor.export.small_files import write_small_files
 from model_executor.export.static import require_decoder, write_program
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.exported import packed_layouts
 from model_executor.loaders.manifest import Manifest, write_manifest
-from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.models import CausalLM, Model
 from model_executor.runner.model_runner import ModelRunner
-from model_executor.types.errors import ConfigError, RequestError
+from model_executor.types.errors import ConfigError
 from model_executor.types.settings import Settings
 
 SHARD_BYTES = 2 * 2**30  # From a GPU, the host holds one shard at a time.
@@ -38,7 +34,7 @@ def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = F
         model = build_model(settings, checkpoint)
         if static:
             require_decoder(model)
-        _write_small_files(model, settings, checkpoint, folder)
+        write_small_files(model, settings, checkpoint, folder)
         try:
             fill_model(model, settings, checkpoint, device, None)
         except torch.OutOfMemoryError:
@@ -49,22 +45,6 @@ def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = F
             runner = ModelRunner(model, settings, settings.max_model_len or model.config.max_positions)
             write_program(model, folder, runner.max_length, settings.max_num_batched_tokens, runner.cache_dtype)
         write_manifest(folder, _manifest(model, settings, folder))
-
-
-def _write_small_files(model: Model, settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
-    """They are read as a runner reads them, so that no export is made that cannot start, or refuses every request."""
-    tokenizer = load_tokenizer(checkpoint.folder)
-    if model.processor is not None:
-        model.processor(checkpoint.folder, model.config.raw, tokenizer, settings.max_pixels)
-    generation = generation_config(checkpoint, settings.sampling)
-    admission = Admission(model, tokenizer, settings, generation, {"max_model_len": model.config.max_positions})
-    try:
-        if "generate" in model.tasks and (schema := admission.sampling(None).json_schema) is not None:
-            admission.grammars.processor(schema)
-    except RequestError as error:
-        raise ConfigError(f"sampling: {error}") from None
-    copy_small_files(checkpoint, folder)
-    write_json(folder / "generation_config.json", generation)
 
 
 def _write_weights(model: Model, folder: Path) -> None:

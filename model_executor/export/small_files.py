@@ -1,7 +1,5 @@
 """All of an export but its weights: configs, tokenizer and processor files, and the sampling defaults."""
 
-from __future__ import annotations
-
 import json
 import math
 import shutil
@@ -9,18 +7,38 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from model_executor.engine.admission import Admission
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.hub import SMALL_FILES
 from model_executor.loaders.manifest import MANIFEST, SAMPLING_SECTION
-from model_executor.types.checkpoint_file import path_inside
-from model_executor.types.errors import ConfigError
+from model_executor.loaders.tokenizer import load_tokenizer
+from model_executor.models import Model
+from model_executor.types.checkpoint_file import path_inside, read_json
+from model_executor.types.errors import ConfigError, RequestError
 from model_executor.types.params import GENERATION_NAMES, SamplingParams
+from model_executor.types.settings import Settings
 
 
-def copy_small_files(checkpoint: Checkpoint, target: Path) -> None:
+def write_small_files(model: Model, settings: Settings, checkpoint: Checkpoint, folder: Path) -> None:
+    """They are read as a runner reads them, so that no export is made that cannot start, or refuses every request."""
+    tokenizer = load_tokenizer(checkpoint.folder)
+    if model.processor is not None:
+        model.processor(checkpoint.folder, model.config.raw, tokenizer, settings.max_pixels)
+    generation = _generation_config(checkpoint, settings.sampling)
+    admission = Admission(model, tokenizer, settings, generation, {"max_model_len": model.config.max_positions})
+    try:
+        if "generate" in model.tasks and (schema := admission.sampling(None).json_schema) is not None:
+            admission.grammars.processor(schema)
+    except RequestError as error:
+        raise ConfigError(f"sampling: {error}") from None
+    _copy(checkpoint, folder)
+    _write_json(folder / "generation_config.json", generation)
+
+
+def _copy(checkpoint: Checkpoint, target: Path) -> None:
     source = checkpoint.folder
     paths = {path for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*") for path in source.glob(pattern)}
-    for module in checkpoint.read_json("modules.json") or ():
+    for module in read_json(source / "modules.json") or ():
         if isinstance(module, dict):
             paths.add(path_inside(source, module.get("path") or ".", "modules.json") / "config.json")
     for path in paths:
@@ -28,7 +46,7 @@ def copy_small_files(checkpoint: Checkpoint, target: Path) -> None:
             copy = target / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
-    write_json(target / "config.json", _without_quantization(checkpoint.config))
+    _write_json(target / "config.json", _without_quantization(checkpoint.config))
 
 
 def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,7 +58,7 @@ def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def generation_config(checkpoint: Checkpoint, sampling: SamplingParams) -> dict[str, Any]:
+def _generation_config(checkpoint: Checkpoint, sampling: SamplingParams) -> dict[str, Any]:
     """The checkpoint's, with `sampling` on top: under transformers' names where it has any, else in our section."""
     config, rest = dict(checkpoint.generation_config), sampling.given()
     if "logits_processor" in rest:
@@ -59,5 +77,5 @@ def generation_config(checkpoint: Checkpoint, sampling: SamplingParams) -> dict[
     return config | {SAMPLING_SECTION: rest}
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")

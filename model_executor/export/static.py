@@ -1,7 +1,5 @@
 """The text forward pass as a `torch.export` program, which needs nothing but torch to run."""
 
-from __future__ import annotations
-
 import io
 import json
 from pathlib import Path

@@ -8,8 +8,7 @@ from model_executor.layers.dense import MLP, GatedMLP, LayerNorm, Linear, RMSNor
 from model_executor.layers.encoder import EncoderLayer
 from model_executor.layers.moe import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.layers.pooling import ClsPooler, Dense, LastPooler, MeanPooler, Pooler
-from model_executor.layers.positions import LearnedPositions
-from model_executor.layers.rope import RotaryEmbedding
+from model_executor.layers.positions import LearnedPositions, RotaryEmbedding
 from model_executor.layers.schemes import Scheme
 from model_executor.layers.weight_map import WeightMap
 from model_executor.types.batch import Batch

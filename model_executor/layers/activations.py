@@ -1,7 +1,5 @@
 """Activation functions, by transformers' names."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,15 +1,17 @@
 """What all layers share: they can be swapped by name, and some never leave float32."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from model_executor.registry import LAYERS
 from model_executor.types.errors import ConfigError
+
+# For torch's own attention. cuDNN is left out, since it builds a plan for each new shape.
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Layer(nn.Module):
@@ -36,6 +38,18 @@ class Float32Layer(Layer):
 
 def parameter(*shape: int, fill: float = 0.0, dtype: torch.dtype | None = None) -> nn.Parameter:
     return nn.Parameter(torch.full(shape, fill, dtype=dtype), requires_grad=False)
+
+
+def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A host tensor on the device. It is converted on its way into pinned memory, which the device reads later."""
+    if device.type != "cuda":
+        return tensor.to(device, dtype)
+    return torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
+def runs_as(module: object, cls: type[nn.Module]) -> bool:
+    """A subclass with a forward pass of its own may do anything with its weights."""
+    return isinstance(module, cls) and type(module).forward is cls.forward
 
 
 def swap_layers(model: nn.Module, swaps: Mapping[str, str]) -> None:

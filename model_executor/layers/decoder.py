@@ -1,7 +1,5 @@
 """Attention over the KV cache, and the pre-norm block around it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from torch import Tensor, nn

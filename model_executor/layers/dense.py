@@ -1,7 +1,5 @@
 """Linear layers, MLPs and norms."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch.nn.functional as F

@@ -1,7 +1,5 @@
 """Attention in both directions within each of a step's packed sequences, and the post-norm block around it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,14 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
-from model_executor.layers.base import Layer
+from model_executor.layers.base import SDPA_BACKENDS, Layer, upload
 from model_executor.layers.dense import Linear
 from model_executor.registry import register_layer
 from model_executor.types.model_config import ModelConfig
 
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN compiles by shape
 _CPU_ROWS = 1024  # More rows at once leave a CPU's cache, and their memory is mapped afresh for each product.
 
 
@@ -41,7 +38,7 @@ def padded_groups(lengths: Sequence[int], device: torch.device) -> list[PaddedGr
         members, order, place = order[:count, None], order[count:], np.arange(longest)
         rows = starts[members] + np.minimum(place, sizes[members] - 1)
         both = torch.from_numpy(np.stack([rows, np.where(place < sizes[members], rows, tokens)]))
-        sources, targets = (both.pin_memory() if device.type == "cuda" else both).to(device, non_blocking=True)
+        sources, targets = upload(both, device, torch.int64)
         groups.append(PaddedGroup(sources, targets.flatten(), (targets < tokens)[:, None, None]))
     return groups
 
@@ -67,7 +64,7 @@ class EncoderLayer(Layer):
 
     def _attend(self, x: Tensor, groups: list[PaddedGroup]) -> Tensor:
         out = x.new_empty(len(x) + 1, x.shape[1])
-        with sdpa_kernel(_BACKENDS):
+        with sdpa_kernel(SDPA_BACKENDS):
             for sources, targets, mask in groups:
                 qkv = self.qkv_proj(x.index_select(0, sources.flatten()))
                 q, k, v = qkv.view(*sources.shape, 3, self.heads, -1).permute(2, 0, 3, 1, 4)

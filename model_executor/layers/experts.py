@@ -1,16 +1,13 @@
 """The weights of one bank of experts, and of its router."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 
 from model_executor.kernels.experts import Bank
 from model_executor.kernels.routing import Gate
 from model_executor.layers.base import Float32Layer, Layer, parameter
-from model_executor.layers.cut import Cut
 from model_executor.layers.packed_weight import PackedWeight, operand, view_of
-from model_executor.layers.slots import Joined, Slot, Slots, split_rows
+from model_executor.layers.slots import Cut, Joined, Slot, Slots, split_rows
 
 BIAS = "moe_statics.e_score_correction_bias"
 

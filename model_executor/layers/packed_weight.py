@@ -44,10 +44,6 @@ class PackedWeight(Float32Layer):
     def numel(self) -> int:
         return self.shape.numel()
 
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes + self.scales.nbytes
-
 
 def operand(weight: Tensor | PackedWeight) -> Weight:
     """A layer's weight as the kernels take it."""

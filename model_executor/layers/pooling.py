@@ -1,7 +1,5 @@
 """From hidden states to embeddings and class scores, in float32 whatever the model's dtype."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

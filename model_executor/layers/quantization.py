@@ -1,12 +1,11 @@
 """Which of a model's weights can be packed, and packing them as the `quantization` setting says."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
 
+from model_executor.layers.base import runs_as
 from model_executor.layers.dense import Linear
 from model_executor.layers.experts import Experts
 from model_executor.layers.moe import ImageMoE, TextMoE
@@ -24,7 +23,7 @@ def packable(layers: nn.Module) -> Iterator[tuple[str, Linear | Experts]]:
             yield "text_experts" if isinstance(module, TextMoE) else "image_experts", module.experts
         elif name.rpartition(".")[2] in ("gate", "router"):  # A plugin's may be a Linear.
             continue
-        elif isinstance(module, Linear) and type(module).forward is Linear.forward:  # Others expect a tensor.
+        elif runs_as(module, Linear):  # Others expect a tensor.
             yield "linear", module
 
 

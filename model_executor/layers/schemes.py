@@ -1,8 +1,7 @@
 """How float weights are rounded to packed ones."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,25 +19,31 @@ class Scheme:
         raise NotImplementedError
 
 
-@register_scheme("int8")
 @dataclass(frozen=True)
-class Int8(Scheme):
-    def quantize(self, rows: Tensor) -> Packed:
-        scales = _symmetric_scales(rows, 127)
-        return Packed((rows / scales).round_().to(torch.int8), scales, rows.shape[1])
+class _Symmetric(Scheme):
+    """A byte for each weight, and a scale for each row or each `group` of inputs."""
 
-
-@register_scheme("fp8")
-@dataclass(frozen=True)
-class Fp8(Scheme):
+    dtype: ClassVar[torch.dtype]
+    largest: ClassVar[int]
     group: int | None = None
 
     def quantize(self, rows: Tensor) -> Packed:
         inputs = rows.shape[1]
         groups = _grouped(rows, self.group or inputs)
-        scales = _symmetric_scales(groups, 448)
-        data = (groups / scales).flatten(1)[:, :inputs].to(torch.float8_e4m3fn)
+        scales = (groups.abs().amax(-1, keepdim=True) / self.largest).clamp_(min=_SMALLEST_SCALE)
+        values = (groups / scales).flatten(1)[:, :inputs]
+        data = (values if self.dtype.is_floating_point else values.round_()).to(self.dtype)
         return Packed(data.contiguous(), scales[..., 0], inputs, self.group)
+
+
+@register_scheme("int8")
+class Int8(_Symmetric):
+    dtype, largest = torch.int8, 127
+
+
+@register_scheme("fp8")
+class Fp8(_Symmetric):
+    dtype, largest = torch.float8_e4m3fn, 448
 
 
 @register_scheme("int4")
@@ -55,10 +60,6 @@ class Int4(Scheme):
         zeros = (-low / scales).round_().clamp_(0, 15)
         values = (groups / scales).round_().add_(zeros).clamp_(0, 15)
         return Packed.from_int4(values.flatten(1)[:, : rows.shape[1]], scales[..., 0], zeros[..., 0], self.group)
-
-
-def _symmetric_scales(values: Tensor, largest: int) -> Tensor:
-    return (values.abs().amax(-1, keepdim=True) / largest).clamp_(min=_SMALLEST_SCALE)
 
 
 def _grouped(rows: Tensor, size: int) -> Tensor:

@@ -4,8 +4,6 @@ Each sharded layer takes whole rows and gives a partial sum, which a hook adds u
 whole on every rank, and so gives the same result on each.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,13 +11,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from model_executor.layers.cut import Cut
+from model_executor.layers.base import runs_as
 from model_executor.layers.decoder import Attention
 from model_executor.layers.dense import MLP, GatedMLP, Linear
 from model_executor.layers.encoder import EncoderLayer
 from model_executor.layers.moe import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.layers.packed_weight import PackedView
-from model_executor.layers.slots import Slot, slots_of
+from model_executor.layers.slots import Cut, Slot, slots_of
 from model_executor.types.errors import ConfigError
 from model_executor.types.model_config import ModelConfig
 
@@ -83,11 +81,6 @@ def require_whole_groups(layers: nn.Module) -> None:
                 f"layers.{name} is quantised in groups of {slot.view.group}, but a rank would take {slot.cut.size} "
                 f"of its inputs. Lower tensor_parallel{', or set expert_parallel' if 'experts' in name else ''}."
             )
-
-
-def runs_as(module: object, cls: type[nn.Module]) -> bool:
-    """A subclass with a forward pass of its own may do anything with its weights."""
-    return isinstance(module, cls) and type(module).forward is cls.forward
 
 
 def _added_up(partial: Tensor, shard: Shard) -> None:

@@ -1,30 +1,18 @@
 """The parts of a vision tower. None waits for the device, and none compiles anything for an image's size."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from model_executor.kernels.linear import linear_reference
 from model_executor.kernels.rope import Rotation, rotate
-from model_executor.layers.base import Layer
+from model_executor.layers.activations import ACTIVATIONS, known_activation
+from model_executor.layers.base import SDPA_BACKENDS, Layer
 from model_executor.layers.dense import Linear
 from model_executor.registry import register_layer
-from model_executor.types.errors import CheckpointError
 
-_ACTIVATIONS = ("quick_gelu", "gelu", "gelu_pytorch_tanh")
 _QUICK = 1.702
-# cuDNN is left out, since it builds a plan for each new number of patches.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A host tensor on the device. It is converted on its way into pinned memory, which the device reads later."""
-    if device.type != "cuda":
-        return tensor.to(device, dtype)
-    return torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
 
 
 class VisionLinear(Linear):
@@ -59,18 +47,13 @@ class VisionAttention(Layer):
 class VisionMLP(Layer):
     def __init__(self, width: int, inner: int, activation: str) -> None:
         super().__init__()
-        if activation not in _ACTIVATIONS:
-            raise CheckpointError(
-                f"config.json sets the vision tower's hidden_act to {activation!r}, "
-                f"but only {', '.join(_ACTIVATIONS)} are implemented."
-            )
-        self.activation = activation
+        self.activation = known_activation(activation)
         self.fc1, self.fc2 = VisionLinear(width, inner, bias=True), VisionLinear(inner, width, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "quick_gelu":  # x * sigmoid(a x) is silu(a x) / a: one pass over memory, not three.
             return self.fc2(F.silu(self.fc1(x, _QUICK, _QUICK), inplace=True), 1 / _QUICK)
-        return self.fc2(F.gelu(self.fc1(x), approximate="none" if self.activation == "gelu" else "tanh"))
+        return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)))
 
 
 @register_layer("vision_block")
@@ -93,7 +76,7 @@ class VisionBlocks(nn.ModuleList):
     def forward(
         self, x: Tensor, frames: int = 1, rotation: Rotation | None = None, visible: Tensor | None = None
     ) -> Tensor:
-        with sdpa_kernel(_BACKENDS):
+        with sdpa_kernel(SDPA_BACKENDS):
             for block in self:
                 x = block(x, frames, rotation, visible)
         return x

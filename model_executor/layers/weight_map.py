@@ -83,33 +83,22 @@ class LoadPlan:
     def write(self, key: str, tensor: Weight) -> None:
         parts, transpose = self.steps[key]
         slots = [self._slots[part] for part in parts]
-        if isinstance(tensor, Packed):
-            if isinstance(slots[0].view, Packed):
-                return _write_packed(key, tensor, slots, transpose)
+        if isinstance(tensor, Packed) and not isinstance(slots[0].view, Packed):
             tensor = tensor.unpack(torch.float32)  # for a layer that never runs packed, such as the head
-        if any(slot.cut for slot in slots):
-            return _write_cuts(tensor.T if transpose else tensor, slots)
-        tensor = tensor.to(slots[0].view.device)
-        pieces = (tensor.T if transpose else tensor).reshape(-1).split([slot.view.numel() for slot in slots])
-        for slot, piece in zip(slots, pieces, strict=True):
-            slot.write(piece)
-
-
-def _write_cuts(tensor: Tensor, slots: list[Slot]) -> None:
-    """The tensor is a view of a mapped file until a slice of it is copied, so the rest is never read."""
-    rows = tensor.flatten(0, -2) if tensor.dim() > 2 else tensor
-    for slot, piece in zip(slots, rows.split([slot.shape[0] for slot in slots]), strict=True):
-        slot.write(slot.cut.take(piece) if slot.cut else piece)
-
-
-def _write_packed(key: str, packed: Packed, slots: list[Slot], transpose: bool) -> None:
-    if transpose:
-        raise CheckpointError(f"{key} is both quantised and stored [in, out], which is not implemented.")
-    rows, start = packed.map(lambda tensor: tensor.flatten(0, -2)), 0
-    for slot in slots:
-        end = start + math.prod(slot.shape[:-1])
-        slot.write(slot.cut.take(rows[start:end]) if slot.cut else rows[start:end])
-        start = end
+        columns = slots[0].shape[1:][-1:]  # none for a vector
+        if isinstance(tensor, Packed):
+            if transpose:
+                raise CheckpointError(f"{key} is both quantised and stored [in, out], which is not implemented.")
+            rows: Weight = tensor.map(lambda part: part.flatten(0, -2))
+        elif any(slot.cut for slot in slots):  # It is a view of a mapped file, of which only the slices are read.
+            rows = (tensor.T if transpose else tensor).reshape(-1, *columns)
+        else:
+            tensor = tensor.to(slots[0].view.device)
+            rows = (tensor.T.contiguous() if transpose else tensor).reshape(-1, *columns)
+        end = 0
+        for slot in slots:
+            start, end = end, end + math.prod(slot.shape) // math.prod(columns)
+            slot.write(slot.cut.take(rows[start:end]) if slot.cut else rows[start:end])
 
 
 def as_weight(key: str, value: Any) -> Tensor:

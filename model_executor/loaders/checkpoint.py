@@ -2,12 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from model_executor.loaders.hub import HubRepo
 from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.tensors import SafetensorsSource, TensorSource, shard_names
-from model_executor.types.checkpoint_file import path_inside, read_json, read_json_object
+from model_executor.types.checkpoint_file import read_json_object
 from model_executor.types.errors import CheckpointError
 from model_executor.types.settings import Settings
 
@@ -30,10 +29,6 @@ class Checkpoint:
     def fill_in(self, settings: Settings) -> Settings:
         """The settings to run it with: an export supplies those that the user left open."""
         return settings if self.manifest is None else self.manifest.fill_in(settings)
-
-    def read_json(self, relative_name: str) -> dict[str, Any] | list[Any] | None:
-        """One of the checkpoint's JSON files, or None if it has no such file."""
-        return read_json(path_inside(self.folder, relative_name, "The checkpoint"))
 
     def tensors(self) -> TensorSource:
         listed = [name for name in (self.manifest.files if self.manifest else ()) if name.endswith(".safetensors")]

@@ -3,14 +3,10 @@
 They are stored under the parameters' names. Whoever renames a parameter adds the old name to `_RENAMED`.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from model_executor.kernels.packed import GROUPS, Packed
@@ -24,18 +20,6 @@ from model_executor.loaders.tensors import TensorSource
 from model_executor.types.errors import CheckpointError
 
 _RENAMED = WeightMap()
-
-
-@dataclass(frozen=True)
-class _GroupedInt8(Scheme):
-    """A layout that only a plugin's scheme makes."""
-
-    group: int
-
-    def quantize(self, rows: Tensor) -> Packed:
-        count, inputs = rows.shape
-        groups = Int8().quantize(F.pad(rows, (0, -inputs % self.group)).reshape(-1, self.group))
-        return Packed(groups.data.view(count, -1)[:, :inputs], groups.scales.view(count, -1), inputs, self.group)
 
 
 def packed_layouts(model: nn.Module) -> dict[str, Any]:
@@ -58,7 +42,7 @@ def restore_layouts(model: nn.Module, manifest: Manifest) -> None:
 def _scheme(name: str, layout: Any) -> Scheme:
     match layout:
         case {"format": "int8", "group": group} if group in (None, *GROUPS):
-            return Int8() if group is None else _GroupedInt8(group)
+            return Int8(group)
         case {"format": "fp8", "group": group} if group in (None, *GROUPS):
             return Fp8(group)
         case {"format": "int4", "group": group} if group in GROUPS:

@@ -1,7 +1,5 @@
 """Give a model that was built on the meta device its memory and its weights."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 from tqdm import tqdm

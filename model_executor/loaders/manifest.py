@@ -1,7 +1,5 @@
 """The file that makes a folder an export. docs/export.md gives the format; every version of it must stay readable."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

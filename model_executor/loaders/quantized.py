@@ -1,7 +1,5 @@
 """A published quantised checkpoint: its tensors as packed weights, and the model laid out to hold them."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping

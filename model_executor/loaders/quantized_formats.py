@@ -1,7 +1,5 @@
 """The published ways to store quantised weights, and how each becomes a `Packed` without changing a value."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """What a checkpoint's sentence-transformers files say about pooling, in their old and their current spelling."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +7,7 @@ from typing import Any
 
 from model_executor.layers.pooling import ACTIVATIONS
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.types.checkpoint_file import path_inside, read_json_object
+from model_executor.types.checkpoint_file import path_inside, read_json, read_json_object
 from model_executor.types.errors import CheckpointError
 from model_executor.types.model_config import DenseConfig, ModelConfig, PoolingConfig
 
@@ -19,7 +17,7 @@ _OTHER_INPUTS = ("processing_kwargs", "query_length", "document_length", "query_
 
 def read_pooling_config(checkpoint: Checkpoint, model: ModelConfig) -> PoolingConfig:
     folder = checkpoint.folder
-    config = _read_modules(checkpoint, model.hidden_size)
+    config = _read_modules(folder, model.hidden_size)
     general_path, text_path = folder / "config_sentence_transformers.json", folder / "sentence_bert_config.json"
     general, text = read_json_object(general_path), read_json_object(text_path)
     _require(text, text_path, "transformer_task", "feature-extraction", "sequence-classification")
@@ -41,18 +39,18 @@ def read_pooling_config(checkpoint: Checkpoint, model: ModelConfig) -> PoolingCo
     )
 
 
-def _read_modules(checkpoint: Checkpoint, width: int) -> PoolingConfig:
-    modules = checkpoint.read_json("modules.json")
+def _read_modules(folder: Path, width: int) -> PoolingConfig:
+    modules = read_json(folder / "modules.json")
     if modules is None:
         return PoolingConfig()
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
-        raise CheckpointError(f"{checkpoint.folder / 'modules.json'} must hold a list of modules.")
+        raise CheckpointError(f"{folder / 'modules.json'} must hold a list of modules.")
     config = PoolingConfig(declared=True, normalize=False)
     previous: str | None = None
     for module in modules:
         name = str(module.get("type"))
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
-        path = path_inside(checkpoint.folder, module.get("path") or ".", "modules.json") / "config.json"
+        path = path_inside(folder, module.get("path") or ".", "modules.json") / "config.json"
         options = {} if kind == "Transformer" else read_json_object(path)
         for key in ("module_input_name", "module_output_name"):
             _require(options, path, key, "sentence_embedding")

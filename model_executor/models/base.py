@@ -1,7 +1,5 @@
 """What the engine asks of a model, and the decoder that most families are a variation of."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 

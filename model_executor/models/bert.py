@@ -2,21 +2,18 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model_executor.layers import Dense, EncoderLayer, WeightMap
+from model_executor.layers.activations import ACTIVATIONS, known_activation
 from model_executor.layers.encoder import padded_groups
 from model_executor.models.base import Model
 from model_executor.registry import register_model
 from model_executor.types.batch import Batch
 from model_executor.types.model_config import ModelConfig
 
-_TANH_GELU = partial(F.gelu, approximate="tanh")
-_ACTIVATIONS: dict[str, Any] = {"gelu": F.gelu, "gelu_new": _TANH_GELU, "gelu_pytorch_tanh": _TANH_GELU, "relu": F.relu}
 _NAMES = {
     r"^bert\.": "",
     r"LayerNorm\.gamma$": "LayerNorm.weight",  # the first checkpoints' spelling
@@ -43,13 +40,12 @@ class Bert(Model):
                 "LayerNorm": nn.LayerNorm(config.hidden_size, config.norm_eps),
             }
         )
-        width, activation = config["intermediate_size"], _ACTIVATIONS[config["hidden_act"]]
+        width, activation = config["intermediate_size"], ACTIVATIONS[known_activation(config["hidden_act"])]
         self.layers = nn.ModuleList(EncoderLayer(config, width, activation) for _ in range(config.num_layers))
 
     @classmethod
     def read_config(cls, raw: Mapping[str, Any]) -> ModelConfig:
         config = super().read_config(raw)
-        config.require("hidden_act", *_ACTIVATIONS)
         config.require("position_embedding_type", "absolute")
         config.require("is_decoder", False)
         return replace(config, causal=False, segments=config["type_vocab_size"], tied_head=False)

@@ -1,7 +1,5 @@
 """config.json, in any spelling that transformers has used, to a `ModelConfig`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

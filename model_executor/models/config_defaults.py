@@ -1,7 +1,5 @@
 """What transformers makes of a config.json. Importing it takes seconds, so its answer is kept for the next start."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import os

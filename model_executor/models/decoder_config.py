@@ -1,7 +1,5 @@
 """The options that decoders' configs share, and the proof that a model's layers have taken them up."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

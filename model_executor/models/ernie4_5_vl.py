@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from model_executor.layers import ImageMoE, MultimodalMoE, TextMoE, WeightMap
-from model_executor.layers.vision import upload
+from model_executor.layers.base import upload
 from model_executor.models.ernie4_5 import Ernie, is_paddle
 from model_executor.models.ernie4_5_vl_config import nested_config
 from model_executor.models.ernie4_5_vl_tower import ErnieTower, Resampler

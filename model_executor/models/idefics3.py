@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from model_executor.kernels.linear import linear_reference
 from model_executor.layers import WeightMap
-from model_executor.layers.vision import VisionBlock, VisionBlocks, VisionLinear, upload
+from model_executor.layers.base import upload
+from model_executor.layers.vision import VisionBlock, VisionBlocks, VisionLinear
 from model_executor.models.config import size
 from model_executor.models.llama import Llama
 from model_executor.processors.idefics3 import Idefics3Processor

@@ -1,12 +1,11 @@
 """One rank's share of a whole model: its layers, its vocabulary and its KV heads."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from model_executor.layers import Linear
-from model_executor.layers.cut import Cut
-from model_executor.layers.sharding import Shard, cut_rows, runs_as, shard_layers
+from model_executor.layers.base import runs_as
+from model_executor.layers.sharding import Shard, cut_rows, shard_layers
+from model_executor.layers.slots import Cut
 from model_executor.models.base import CausalLM, Model
 
 

@@ -3,8 +3,6 @@
 A call is a few integers from host to host. Token ids and rows go from device to device, so no host waits for a GPU.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack

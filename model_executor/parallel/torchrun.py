@@ -1,7 +1,5 @@
 """What torchrun tells a process about its place. Importing this does not import torch."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass

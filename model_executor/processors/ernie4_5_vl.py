@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from model_executor.processors import checks
 from model_executor.processors.base import Processor
-from model_executor.processors.checks import Room, media_sources
 from model_executor.processors.ernie4_5_vl_pixels import ErniePixels, Media
-from model_executor.processors.placeholders import check_embed_ranges, count_error, expanded_starts, find_placeholders
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
 
@@ -83,13 +83,13 @@ class ErnieProcessor(Processor):
         found: list[tuple[int, int, Media]] = []  # place among the given ids, tokens, patches
         for kind in _KINDS:
             lengths = [math.prod(self.pixels.token_grid(item)) for item in media[kind]]
-            starts = expanded_starts(places[kind], lengths)
+            starts = checks.expanded_starts(places[kind], lengths)
             if starts is None:
                 if len(places[kind]) != len(lengths):
                     spelling = f"<|{kind}@placeholder|>, or token id {self.ids[kind]}"
-                    raise count_error(kind, len(places[kind]), len(lengths), sum(lengths), spelling)
+                    raise checks.count_error(kind, len(places[kind]), len(lengths), sum(lengths), spelling)
                 starts = [int(place) for place in places[kind]]
-                check_embed_ranges(prompt, starts[0])
+                checks.check_embed_ranges(prompt, starts[0])
                 repeats[starts] = lengths
             found += zip(starts, lengths, media[kind], strict=True)
 
@@ -133,20 +133,18 @@ class ErnieProcessor(Processor):
             raise RequestError("ERNIE 4.5 VL takes no pixel_attention_mask. Give pixel_values with image_grid_thw.")
         images = self.pixels.from_tensors("image", prompt.pixel_values, prompt.image_grid_thw)
         videos = self.pixels.from_tensors("video", prompt.pixel_values_videos, prompt.video_grid_thw)
-        room = Room(self.max_tokens)
-        images += (self.pixels.from_image(each, room) for each in media_sources(prompt, "images", "pixel_values"))
-        videos += (
-            self.pixels.from_video(each, room) for each in media_sources(prompt, "videos", "pixel_values_videos")
-        )
+        room, sources = checks.Room(self.max_tokens), partial(checks.media_sources, prompt)
+        images += (self.pixels.from_image(each, room) for each in sources("images", "pixel_values"))
+        videos += (self.pixels.from_video(each, room) for each in sources("videos", "pixel_values_videos"))
         return {"image": images, "video": videos}
 
     def _find_placeholders(
         self, prompt: Prompt, ids: NDArray[np.int64], media: Mapping[str, list[Media]]
     ) -> dict[str, NDArray[np.int64]]:
         if self.ids["image"] != self.ids["video"]:
-            return {kind: find_placeholders(prompt, ids, self.ids[kind]) for kind in _KINDS}
+            return {kind: checks.find_placeholders(prompt, ids, self.ids[kind]) for kind in _KINDS}
         # Baidu's checkpoints have one id for both, so the token before each run tells them apart.
-        places = find_placeholders(prompt, ids, self.ids["image"])
+        places = checks.find_placeholders(prompt, ids, self.ids["image"])
         last_other = np.maximum.accumulate(np.where(ids == self.ids["image"], 0, np.arange(len(ids))))
         opener = ids[last_other[places]]
         only_videos = media["video"] and not media["image"]

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_executor.processors import checks
 from model_executor.processors.base import Processor
-from model_executor.processors.checks import Room, host_tensor, media_sources, pixel_tensor, resize_error
-from model_executor.processors.placeholders import check_embed_ranges, count_error, expanded_starts, find_placeholders
 from model_executor.processors.settings import checked_settings
 from model_executor.types.errors import RequestError
 from model_executor.types.prompt import ModelInputs, Prompt, Span
@@ -40,7 +39,7 @@ class Idefics3Processor(Processor):
         )
 
     def prepare(self, prompt: Prompt, *, add_special_tokens: bool) -> ModelInputs:
-        has_videos = len(media_sources(prompt, "videos", "pixel_values_videos")) > 0
+        has_videos = len(checks.media_sources(prompt, "videos", "pixel_values_videos")) > 0
         if has_videos or prompt.pixel_values_videos is not None or prompt.video_grid_thw is not None:
             raise RequestError("Idefics3 models take no videos. Give some of the frames as images.")
         if prompt.image_grid_thw is not None:
@@ -49,19 +48,19 @@ class Idefics3Processor(Processor):
         ids = np.asarray(given, dtype=np.int64)
         tiles = self._ready_tiles(prompt)
         grids = [(0, 0)] * len(tiles)  # ready tiles do not say how they lay, so each can only stand for a whole image
-        room = Room(self.max_tokens)
-        for source in media_sources(prompt, "images", "pixel_values"):
+        room = checks.Room(self.max_tokens)
+        for source in checks.media_sources(prompt, "images", "pixel_values"):
             pixels, grid = self._split(source)
             room.take(len(pixels) * self.tile_tokens)
             tiles += [{"pixel_values": tile} for tile in pixels]
             grids.append(grid)
 
-        places = find_placeholders(prompt, ids, self.image_id)
-        starts = expanded_starts(places, [self.tile_tokens] * len(tiles))
+        places = checks.find_placeholders(prompt, ids, self.image_id)
+        starts = checks.expanded_starts(places, [self.tile_tokens] * len(tiles))
         if starts is not None:
             token_ids = ids.tolist()
         elif len(places) == len(grids):
-            check_embed_ranges(prompt, int(places[0]))
+            checks.check_embed_ranges(prompt, int(places[0]))
             token_ids, starts = self._expand(ids.tolist(), places.tolist(), grids)
         elif prompt.pixel_values is not None:
             raise RequestError(
@@ -71,7 +70,7 @@ class Idefics3Processor(Processor):
             )
         else:
             spelling = f"<image>, or token id {self.image_id}"
-            raise count_error("image", len(places), len(grids), len(tiles) * self.tile_tokens, spelling)
+            raise checks.count_error("image", len(places), len(grids), len(tiles) * self.tile_tokens, spelling)
         spans = [Span(start, start + self.tile_tokens, media=tile) for start, tile in zip(starts, tiles, strict=True)]
         return ModelInputs(token_ids, spans)
 
@@ -112,7 +111,7 @@ class Idefics3Processor(Processor):
         image = read_image(source)
         edge = self._edge(min(image.size) / max(image.size))
         if max(image.size) > edge and not self.processor.do_resize:
-            raise resize_error("image", image.size, f"at most {edge} a side")
+            raise checks.resize_error("image", image.size, f"at most {edge} a side")
         output = self.processor.preprocess(
             [image],
             size={"longest_edge": edge},
@@ -137,7 +136,7 @@ class Idefics3Processor(Processor):
             if prompt.pixel_attention_mask is not None:
                 raise RequestError("pixel_attention_mask needs pixel_values.")
             return []
-        pixels = pixel_tensor(prompt.pixel_values, "pixel_values")
+        pixels = checks.pixel_tensor(prompt.pixel_values, "pixel_values")
         shape = (3, self.tile, self.tile)
         if pixels.shape[-3:] != shape or pixels.shape[:-4] not in ((), (1,)):
             raise RequestError(
@@ -146,7 +145,7 @@ class Idefics3Processor(Processor):
             )
         tiles = [{"pixel_values": tile} for tile in pixels.view(-1, *shape)]
         if prompt.pixel_attention_mask is not None:
-            masks = host_tensor(prompt.pixel_attention_mask, "pixel_attention_mask")
+            masks = checks.host_tensor(prompt.pixel_attention_mask, "pixel_attention_mask")
             expected = [len(tiles), *shape[1:]]
             if list(masks.shape) not in (expected, [1, *expected]):
                 raise RequestError(f"pixel_attention_mask must be {expected}, not {list(masks.shape)}.")

@@ -1,7 +1,5 @@
 """Runs one prompt through the engine and through transformers, and compares the two at each place on its way."""
 
-from __future__ import annotations
-
 import os
 import random
 import tempfile

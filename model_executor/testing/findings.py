@@ -1,7 +1,5 @@
 """What a check finds at each place, and the comparisons that decide it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import Tensor

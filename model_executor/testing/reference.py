@@ -3,8 +3,6 @@
 Nothing that a checkpoint names is run: no code of its own, and no kernel from the hub.
 """
 
-from __future__ import annotations
-
 import copy
 import inspect
 import math

@@ -1,7 +1,5 @@
 """Records what passes through a model in one forward pass, under the same names for ours and for transformers'."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
