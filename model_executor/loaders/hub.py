@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from model_executor.loaders.manifest import MANIFEST
+from model_executor.loaders.tensors import INDEX
 from model_executor.loaders.tokenizer import TOKENIZER_FILES
 from model_executor.types.errors import CheckpointError
 from model_executor.types.values import first_line
@@ -15,9 +17,9 @@ logger = logging.getLogger(__name__)
 # All that is needed before the weights. Names are exact because repositories also hold logs and other formats.
 SMALL_FILES = (
     "config.json",
-    "model_executor.json",  # an export's manifest
+    MANIFEST,
     "generation_config.json",
-    "model.safetensors.index.json",
+    INDEX,
     *TOKENIZER_FILES,
     "preprocessor_config.json",
     "processor_config.json",

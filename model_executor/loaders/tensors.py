@@ -18,7 +18,7 @@ from model_executor.types.checkpoint_file import path_inside, read_json_object, 
 from model_executor.types.errors import CheckpointError
 
 _SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})-of-(\d{1,5})\.safetensors")
 _NOT_THE_MODEL = ("consolidated", "adapter_", ".")  # another format's copy, a LoRA adapter, a file manager's notes
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pdparams")
@@ -53,7 +53,7 @@ class SafetensorsSource(TensorSource):
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
         for name, shard in _read_index(folder).items():
             if shard in shards and self._shard_of.get(name) != folder / shard:
-                raise CheckpointError(f"{folder / _INDEX} is stale: it puts {name} in {shard}, which does not hold it.")
+                raise CheckpointError(f"{folder / INDEX} is stale: it puts {name} in {shard}, which does not hold it.")
 
     def read_stored(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         by_shard = defaultdict(list)
@@ -108,7 +108,7 @@ def shard_names(folder: Path, files: Collection[str] | None = None) -> list[str]
             f"{folder} has its weights only as a pickle ({pickles[0]}), which could run code when read. Convert it: "
             "load the model with transformers and call save_pretrained(), which writes safetensors."
         )
-    raise CheckpointError(f"{folder} has no weights: expected {_SINGLE}, or {_INDEX} and its shards.")
+    raise CheckpointError(f"{folder} has no weights: expected {_SINGLE}, or {INDEX} and its shards.")
 
 
 def tensor_names(folder: Path) -> Collection[str]:
@@ -122,21 +122,21 @@ def tensor_names(folder: Path) -> Collection[str]:
 
 def _read_index(folder: Path) -> dict[str, str]:
     """Each tensor's shard. Empty if there is no index."""
-    path = folder / _INDEX
+    path = folder / INDEX
     if not os.path.lexists(path):
         return {}
     weight_map = read_json_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(s, str) for s in weight_map.values()):
         raise CheckpointError(f"{path} has no `weight_map` from tensor names to file names.")
     for shard in set(weight_map.values()):
-        path_inside(folder, shard, _INDEX)
+        path_inside(folder, shard, INDEX)
     return weight_map
 
 
 @contextmanager
 def _open_shard(path: Path) -> Iterator[Any]:
     if not os.path.lexists(path):
-        stale = f", or replace {_INDEX} if that is stale" if path.with_name(_INDEX).exists() else ""
+        stale = f", or replace {INDEX} if that is stale" if path.with_name(INDEX).exists() else ""
         raise CheckpointError(f"The shard {path} is missing. Download or copy it again{stale}.")
     read_start(path)
     try:

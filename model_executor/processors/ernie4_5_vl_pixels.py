@@ -56,9 +56,9 @@ class ErniePixels:
         from model_executor.processors.timestamps import Timestamps
         from model_executor.processors.videos import Sampling
 
-        self.patch_size: int = vision_config.get("patch_size", 14)
-        self.merge: int = vision_config.get("spatial_merge_size", 2)
-        self.temporal_merge: int = vision_config.get("temporal_merge_size", 2)
+        self.patch_size: int = vision_config["patch_size"]
+        self.merge: int = vision_config["spatial_merge_size"]
+        self.temporal_merge: int = vision_config["temporal_merge_size"]
         self.step = self.patch_size * self.merge  # the side of one token, in pixels
         self.patch_width = 3 * self.patch_size**2
 
