@@ -14,13 +14,13 @@ from torch import Tensor
 
 from model_executor.kernels.backend import Kernel, card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.launch import launch
-from model_executor.kernels.linear import linear_reference, swiglu_reference
+from model_executor.kernels.linear import linear_reference
 from model_executor.kernels.packed import Weight
 from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
 from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, product_tile
 from model_executor.kernels.traced import experts_traced
-from model_executor.kernels.vector import swiglu_halves, vector_experts
+from model_executor.kernels.vector import swiglu_halves, swiglu_reference, vector_experts
 
 
 class Bank(NamedTuple):

@@ -1,4 +1,4 @@
-"""Dense products, with SwiGLU fused in. Plain weights go to cuBLAS from two rows on, where it is faster."""
+"""Dense products, with SwiGLU fused in. Plain weights go to cuBLAS where it is faster."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.tiles import NATIVE_FP8, expert_load, hopper_multiplies, product_tile
 from model_executor.kernels.traced import linear_traced
-from model_executor.kernels.vector import swiglu_halves, vector_linear, weight_rows
+from model_executor.kernels.vector import swiglu_halves, swiglu_reference, vector_linear, weight_rows
 
 _FUSED_ROWS = 512  # Fewer make too few of the fused kernel's large tiles, and cuBLAS wins.
 _UPCAST_ROWS = 4  # from here on, converting the weights costs less than a CPU's emulated 16-bit product
@@ -43,12 +43,6 @@ def _upcast(weight: Tensor) -> Tensor:
         with torch.inference_mode(False):
             _scratch.values = torch.empty(_UPCAST_AT_ONCE, dtype=torch.float32, device="cpu")
     return _scratch.values[: weight.numel()].view(weight.shape).copy_(weight)
-
-
-def swiglu_reference(gate_up: Tensor) -> Tensor:
-    """silu(gate) * up, in float32."""
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    return F.silu(gate) * up
 
 
 @cache

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model_executor.kernels.vector import swiglu_reference
+
 if TYPE_CHECKING:
     from model_executor.kernels.experts import Bank
     from model_executor.kernels.packed import Weight
@@ -22,10 +24,7 @@ def linear_traced(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: 
     if not isinstance(weight, Tensor):  # in float32, as the twin does
         rows, weight, bias = x.float(), weight.unpack(torch.float32), None if bias is None else bias.float()
     y = F.linear(rows, weight, bias) if weight.dim() == 2 else torch.bmm(rows, weight.transpose(1, 2))
-    if gated:
-        gate, up = y.float().chunk(2, dim=-1)
-        y = F.silu(gate) * up
-    return y.to(x.dtype)
+    return (swiglu_reference(y) if gated else y).to(x.dtype)
 
 
 def attention_traced(

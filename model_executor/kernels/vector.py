@@ -6,6 +6,7 @@ product stream in while the short kernels before it run.
 
 from __future__ import annotations
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
@@ -54,6 +55,12 @@ def weight_rows(first: tl.tensor, OUTPUTS: tl.constexpr, HALVES: tl.constexpr, N
     """The N weight rows behind the outputs from `first`: gate rows then up rows if HALVES is 2. All are in range."""
     index = tl.arange(0, N)
     return tl.minimum(first + index % (N // HALVES), OUTPUTS - 1) + index // (N // HALVES) * OUTPUTS
+
+
+def swiglu_reference(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, in float32."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return F.silu(gate) * up
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Rows times the matrices that they are routed to, with the gather, SwiGLU and the routing weight fused in."""
+"""Rows times the matrices that they are routed to, with the gather and SwiGLU fused in."""
 
 from __future__ import annotations
 
