@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -29,25 +30,28 @@ def add_biases(scores: Tensor, requests: Sequence[Request]) -> None:
 
 
 class _History:
-    """A request's distinct tokens and how often it has generated each, kept up to date at a constant cost a token."""
+    """A request's distinct tokens and how often it has generated each, kept up to date token by token."""
 
     def __init__(self, request: Request) -> None:
-        prompt = np.array(request.token_ids[: request.prompt_length])
+        prompt = np.array(request.token_ids[: request.prompt_length], dtype=np.int64)
         is_token = np.ones(len(prompt), dtype=bool)
         for span in request.spans:
             if span.media is None:  # The ids under given embeddings mean nothing.
                 is_token[span.start : span.end] = False
-        self.tokens = array("q", np.unique(prompt[is_token]).tolist())
+        self.tokens = array("q", np.unique(prompt[is_token]).tobytes())  # the prompt's, sorted; then the others
         self.counts = array("f", bytes(4 * len(self.tokens)))
-        self._place = {token: place for place, token in enumerate(self.tokens)}
-        self._seen = request.prompt_length
+        self._later: dict[int, int] = {}  # the places of those others
+        self._sorted, self._seen = len(self.tokens), request.prompt_length
 
     def catch_up(self, request: Request) -> None:
         for token in request.token_ids[self._seen :]:
-            if self._place.setdefault(token, len(self.tokens)) == len(self.tokens):
+            place = bisect_left(self.tokens, token, hi=self._sorted)
+            if place == self._sorted or self.tokens[place] != token:
+                place = self._later.setdefault(token, len(self.tokens))
+            if place == len(self.tokens):
                 self.tokens.append(token)
                 self.counts.append(0)
-            self.counts[self._place[token]] += 1
+            self.counts[place] += 1
         self._seen = len(request.token_ids)
 
 
