@@ -19,7 +19,7 @@ from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format
 from model_executor.kernels.routing import Gate, route
-from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_attends, hopper_multiplies, table_key
+from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, table_key
 from model_executor.kernels.vector import vector_linear
 from model_executor.layers import Linear, TextMoE
 from model_executor.models import Model
@@ -70,7 +70,7 @@ def problems_of(model: Model, max_tokens: int, device: torch.device) -> Iterator
         yield from _vector(random(1, inputs), random(copies, outputs, inputs), bool(gated))
     for moe in {layer.experts.down.shape: layer for layer in modules if isinstance(layer, TextMoE)}.values():
         yield from _experts(card, moe, max_tokens, random)
-    yield from _attention(card, config, random)
+    yield from _attention(config, random)
 
 
 def _vector(x: Tensor, weights: Tensor, gated: bool) -> Iterator[Problem]:
@@ -126,7 +126,7 @@ def _expert_tiles(kind: str | None, load: float, card: Card) -> list[Tile]:
     return [replace(tile, k=tile.k * (2 if kind else 1), tma=card.hopper) for tile in tiles]
 
 
-def _attention(card: Card, config: ModelConfig, random: Callable[..., Tensor]) -> Iterator[Problem]:
+def _attention(config: ModelConfig, random: Callable[..., Tensor]) -> Iterator[Problem]:
     heads, kv_heads, head_dim = config.num_heads, config.num_kv_heads, config.head_dim
     group, k = heads // kv_heads, max(power_of_two(head_dim), 16)
 
@@ -146,8 +146,6 @@ def _attention(card: Card, config: ModelConfig, random: Callable[..., Tensor]) -
     m = max(power_of_two(group), 16)
     tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64), (2, 4), (3, 5))]
     yield Problem(table_key("decode", group, head_dim), 1, tiles, partial(_call_all, decodes))
-    if hopper_attends(card, 2, head_dim):
-        return
     shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
     tiles = [Tile(m, n, k, warps, stages) for (m, n, warps), stages in product(shapes, (5, 7))]
     prefills = [case(4, 2048, 2048), case(1, 2048, 16_384)]

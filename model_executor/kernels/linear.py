@@ -64,7 +64,8 @@ def linear_triton(x: Tensor, weight: Weight, bias: Tensor | None = None, gated: 
         return F.linear(x, weight, bias)
     rows, width = x.shape[0], weight.shape[0] // 2
     out = x.new_empty(rows, width)
-    if rows > _FUSED_ROWS and bias is None and hopper_multiplies(card_of(x.device), x.itemsize, rows, *weight.shape):
+    fusable = rows > _FUSED_ROWS and bias is None and weight.dtype == x.dtype and weight.is_contiguous()
+    if fusable and hopper_multiplies(card_of(x.device), x.itemsize, rows, *weight.shape):
         from model_executor.kernels.hopper.product import multiply
 
         multiply(x.contiguous(), out, None, [weight], gated=True)

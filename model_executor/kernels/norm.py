@@ -26,7 +26,7 @@ def rms_norm_triton(
     assert residual is None or residual.is_contiguous()
     out, block = torch.empty_like(x), power_of_two(size)
     launch(
-        _rms_norm_kernel, (x.numel() // size,), x, residual, weight, out, eps, scale,
+        _rms_norm_kernel, (x.numel() // size,), x, residual, weight, out, float(eps), float(scale),
         SIZE=size, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
     return out

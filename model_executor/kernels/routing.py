@@ -15,6 +15,7 @@ from torch import Tensor
 
 from model_executor.kernels.backend import Kernel, card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.launch import launch
+from model_executor.kernels.tiles import router_tile
 from model_executor.kernels.vector import dot_rows
 from model_executor.types.batch import PAGE_SIZE
 
@@ -110,14 +111,14 @@ def route_triton(
         launch(_vector_logits_kernel, (sizes["TEXT"],), x, text.weight, logits, routes.counts, **constants, K=512)
     else:
         # Few tokens would leave the whole gate to one program, so the hidden axis is split among many.
-        m = 16 if rows <= 64 else 32 if rows <= 512 else 128 if x.dtype == torch.bfloat16 and block <= 128 else 64
-        k = 64 if block * (len(gates) if m > 32 else 1) <= 64 else 32
-        depth = cdiv(hidden, k * min(max(2 * card_of(x.device).processors // cdiv(rows, m), 1), 20)) * k
+        tile = router_tile(x.dtype == torch.bfloat16, rows, block, len(gates))
+        splits = min(max(2 * card_of(x.device).processors // cdiv(rows, tile.m), 1), 20)
+        depth = cdiv(hidden, tile.k * splits) * tile.k
         logits = x.new_empty(cdiv(hidden, depth), tokens, block, dtype=torch.float32)
         launch(
-            _logits_kernel, (cdiv(tokens, m), len(logits)), x, text.weight, image.weight, token_types, logits,
-            routes.counts, tokens, **sizes, **constants, DEPTH=depth, M=m, N=block, K=k,
-            num_warps=8 if m > 32 and block > 64 else 4, num_stages=2 if len(gates) == 2 and m < 128 else 3,
+            _logits_kernel, (cdiv(tokens, tile.m), len(logits)), x, text.weight, image.weight, token_types, logits,
+            routes.counts, tokens, **sizes, **constants, DEPTH=depth,
+            M=tile.m, N=block, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     m, tallies = 1 if rows <= 512 else 16, (None, None) if cache_slots is None else (text.tally, image.tally)
     launch(

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from functools import cache
+from threading import Lock
 
 import torch
 from torch import Tensor
 
 from model_executor.models import Model
 from model_executor.types.batch import Batch
+
+_one_capture = Lock()  # at a time in a process, as torch requires
+
+
+@cache
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own lies on whichever card captured first."""
+    return torch.cuda.Stream(device)
 
 
 class DecodeGraphs:
@@ -31,8 +41,8 @@ class DecodeGraphs:
         rows = batch.slots.shape[0]
         if rows not in self.captured:
             self._model(self.embeds[:rows], batch)  # Kernels cannot be loaded during a capture.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            graph, stream = torch.cuda.CUDAGraph(), capture_stream(self.embeds.device)
+            with _one_capture, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 hidden = self._model(self.embeds[:rows], batch)
             self.captured[rows] = graph, hidden
         graph, hidden = self.captured[rows]

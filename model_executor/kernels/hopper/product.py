@@ -52,7 +52,7 @@ class _Blocks(TensorDescriptor):
 
 def multiply(x: Tensor, out: Tensor, routes: Routes | None, weights: Sequence[Tensor], gated: bool) -> None:
     """As `experts.grouped_product`. Without `routes`, every row meets the one matrix, which must be `gated`."""
-    halves = 2 if gated else 1
+    x, halves = x.clone() if x.data_ptr() % 16 else x, 2 if gated else 1
     banks: list[_Blocks | None] = [None, None]
     for index, bank in enumerate(weights):
         outputs, inputs = bank.shape[-2] // halves, bank.shape[-1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import cache
 
 import torch
@@ -11,19 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.runtime import driver
 
-_STREAMS = 1024  # torch has about a hundred for each card
-
 
 def ticket_counter(device: torch.device) -> Tensor:
     """A zero that belongs to the current stream, whose kernels run one after another and each leave a zero there."""
-    return _counters(device)[driver.active.get_current_stream(device.index)]
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # A graph may be replayed on any stream.
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    return _counter(device, driver.active.get_current_stream(device.index))
 
 
 @cache
-def _counters(device: torch.device) -> dict[int, Tensor]:
-    # Made all at once, since a stream may be capturing a CUDA graph when it first asks. Each is 16 bytes, as aligned.
-    zeros = iter(torch.zeros(_STREAMS, 4, dtype=torch.int32).to(device))
-    return defaultdict(lambda: next(zeros))
+def _counter(device: torch.device, stream: int) -> Tensor:
+    return torch.zeros(1, dtype=torch.int32, device=device)
 
 
 @gluon.jit
