@@ -14,6 +14,7 @@ from torch import Tensor
 from model_executor.kernels.backend import card_of, triton
 
 _submitted = ContextVar[set[Any] | None]("submitted", default=None)  # the launches within `compiling_in_parallel`
+_PLAIN = {int, float, type(None)}
 _launched: dict[Any, tuple[Any, ...]] = {}
 
 
@@ -29,13 +30,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     device, submitted = args[0].device, _submitted.get()
     traits, values = [kernel.fn, device, *constants.values()], list(args)
     for index, argument in enumerate(args):
-        if isinstance(argument, Tensor):
+        if type(argument) in _PLAIN:
+            traits.append(argument)
+        elif isinstance(argument, Tensor):
             values[index] = address = argument.data_ptr()
             traits += argument.dtype, address % 16
-        elif hasattr(argument, "block_shape"):
-            traits += argument.base.dtype, *argument.block_shape
-        else:
-            traits.append(argument)
+        else:  # a tensor descriptor, or a number of another type
+            traits += (argument.base.dtype, *argument.block_shape) if hasattr(argument, "block_shape") else (argument,)
     key = tuple(traits)
     if submitted is None and (known := _launched.get(key)):
         run, stream_of, handles, in_order, _ = known

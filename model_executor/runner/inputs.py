@@ -15,6 +15,7 @@ from model_executor.types.batch import PAGE_SIZE, Batch, Sequences, pages_for
 from model_executor.types.request import CachedSequence, Chunk
 
 _ALIGN = 4  # int32s. Triton compiles another variant for a pointer that is not a multiple of 16 bytes.
+_IN_PAGE = np.arange(PAGE_SIZE, dtype=np.int32)
 
 
 class InputBuffer:
@@ -43,7 +44,7 @@ class InputBuffer:
         """The chunks of one row must come first."""
         # On small models the host sets the pace, so the one-row chunks go through comprehensions.
         ones = [(chunk.sequence, chunk.start) for chunk in chunks if chunk.end - chunk.start == 1]
-        ids = array("i", [each.token_ids[at] if each.pending_row is None else 0 for each, at in ones])
+        ids = array("I", [each.token_ids[at] if each.pending_row is None else 0 for each, at in ones])  # "i" is slower
         drawn = [each.pending_row for each, _ in ones]
         lookups = array("i", [own if row is None else row for own, row in enumerate(drawn, self._front)])
         slots = array("i", [each.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for each, at in ones])
@@ -53,7 +54,9 @@ class InputBuffer:
             sequence, index = chunk.sequence, np.arange(chunk.start, chunk.end, dtype=np.int32)
             lookups.frombytes((index + (self._front + len(ids) - chunk.start)).tobytes())
             ids.fromlist(sequence.token_ids[chunk.start : chunk.end])
-            slots.frombytes((np.array(sequence.pages)[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE).tobytes())
+            first, offset = divmod(chunk.start, PAGE_SIZE)
+            page_slots = np.array(sequence.pages[first : pages_for(chunk.end)])[:, None] * PAGE_SIZE + _IN_PAGE
+            slots.frombytes(page_slots.ravel()[offset : offset + len(index)].tobytes())
             positions.frombytes((index + sequence.position_shift).tobytes())
             starts.append(len(ids))
         positions *= self._axes
@@ -64,7 +67,7 @@ class InputBuffer:
 
         parts = (ids, lookups, positions, types, slots, starts, lengths, page_starts)
         padded = [piece for part in parts for piece in (part, bytes(4 * (-len(part) % _ALIGN)))]
-        host = array("i", b"".join([*padded, *pages]))
+        host = np.frombuffer(bytearray().join([*padded, *pages]), np.int32)
         self._buffer[self._front : self._front + len(host)].copy_(staged(host, self._device), non_blocking=True)
         return self.laid_out(len(ids), lengths, len(ones), typed, kv_cache)
 

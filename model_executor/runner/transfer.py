@@ -11,8 +11,11 @@ from torch import Tensor
 
 def staged(values: array | np.ndarray, device: torch.device) -> Tensor:
     """Host values in memory that the device can read while the host goes on."""
-    tensor = torch.from_numpy(np.asarray(values))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    tensor = torch.from_numpy(values := np.asarray(values))
+    if device.type == "cuda":
+        tensor = torch.empty(values.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        tensor.numpy()[...] = values  # torch's own copy would wake a pool of threads.
+    return tensor
 
 
 def upload(values: array | np.ndarray, device: torch.device) -> Tensor:

@@ -13,6 +13,8 @@ from model_executor.types.batch import PAGE_SIZE, pages_for
 from model_executor.types.request import Chunk, Request
 from model_executor.types.settings import Settings
 
+_SALT_FOLLOWS = b"\xff" * 4  # No token has this id.
+
 
 class Scheduler:
     def __init__(self, pool: PagePool, settings: Settings, *, chunked: bool = True) -> None:
@@ -108,9 +110,11 @@ class Scheduler:
 
 def _page_keys(request: Request, count: int) -> list[bytes]:
     """At least `count` keys, each a hash of everything up to the end of its page."""
-    keys, salts = request.page_keys, request.page_salts
-    tokens, size = array("i", request.token_ids[len(keys) * PAGE_SIZE : count * PAGE_SIZE]).tobytes(), 4 * PAGE_SIZE
-    key = keys[-1] if keys else bytes(32)
+    keys, salts, running = request.page_keys, request.page_salts, request.page_hash
+    tokens, size = array("I", request.token_ids[len(keys) * PAGE_SIZE : count * PAGE_SIZE]).tobytes(), 4 * PAGE_SIZE
     for index, start in enumerate(range(0, len(tokens), size), len(keys)):
-        keys.append(key := sha256(key + tokens[start : start + size] + salts.get(index, b"")).digest())
+        if index in salts:
+            running.update(_SALT_FOLLOWS + sha256(salts[index]).digest())
+        running.update(tokens[start : start + size])
+        keys.append(running.digest())
     return keys

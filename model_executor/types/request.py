@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from model_executor.types.params import LogitsProcessor, Sampling
 from model_executor.types.prompt import ModelInputs
@@ -49,6 +50,7 @@ class Request(CachedSequence):
 
     page_salts: dict[int, bytes] = field(default_factory=dict)  # what decides a page's content besides its tokens
     page_keys: list[bytes] = field(default_factory=list)
+    page_hash: Any = field(default_factory=sha256)  # of all the pages that have a key
     published: int = 0  # pages that were offered to the prefix cache
     tainted: bool = False  # Its pages may hold NaN, and no more are offered.
     cached_tokens: int | None = None  # None until it is first scheduled
