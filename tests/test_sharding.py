@@ -179,7 +179,10 @@ def test_a_plugins_own_code_keeps_whole_weights_or_is_refused(saved, tmp_path):
 
 def assert_kernels_match_on_a_share(on, monkeypatch, layer, row_counts):  # noqa: F811
     def both(x, *arguments):
-        on.assert_close(result := fused_experts.triton(x, *arguments), exact(x, *arguments))
+        result, expected = fused_experts.triton(x, *arguments), exact(x, *arguments)
+        # A rank's share of one token can be sixty times another's, so each row is judged by its own size.
+        size = expected.float().square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
+        on.assert_close(result / size, expected / size)
         return result
 
     monkeypatch.setattr(moe, "fused_experts", both)
