@@ -59,7 +59,8 @@ def paged_attention_triton(
     out = q.new_empty(q.shape)
     shape = (card_of(q.device), q.itemsize, q.shape[1] // keys.shape[1], q.shape[2])
     if sequences.decodes:
-        attend(q, keys, values, out, sequences, scale, window, attention_tile(*shape, decode=True), decode=True)
+        tile = attention_tile(*shape, decode=True, fp8=keys.itemsize == 1)
+        attend(q, keys, values, out, sequences, scale, window, tile, decode=True)
     if sequences.decodes == sequences.lengths.shape[0]:
         return out
     if window is None and keys.dtype == q.dtype and hopper_attends(shape[0], q.itemsize, q.shape[2]):

@@ -93,8 +93,8 @@ def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outpu
 
 
 @cache
-def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode: bool) -> Tile:
-    """m query rows against n keys; k is the padded head size."""
+def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode: bool, fp8: bool = False) -> Tile:
+    """m query rows against n keys; k is the padded head size. Tables are for 16-bit caches: `fp8` needs more warps."""
     k = max(power_of_two(head_dim), 16)
     if decode:
         rule = Tile(max(power_of_two(group), 16), 64, k, warps=4, stages=3)
@@ -105,7 +105,8 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     # Half of the stages go to the page table, which must be read before the keys and values can be.
     while (rule.m + rule.n * (rule.stages + 1)) * k * itemsize > card.shared_memory and rule.n > 16:
         rule = replace(rule, n=rule.n // 2)
-    return _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1) or rule
+    measured = _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1)
+    return rule if measured is None or (decode and fp8) else measured
 
 
 @cache
