@@ -15,8 +15,9 @@ from model_executor.kernels.experts import fused_experts
 from model_executor.layers import Attention, DecoderLayer, GatedMLP, ImageMoE, MultimodalMoE, TextMoE, moe
 from model_executor.layers.packed_weight import operand
 from model_executor.layers.sharding import Shard, _shard_experts
-from model_executor.layers.slots import slots_of
+from model_executor.layers.slots import Cut, slots_of
 from model_executor.layers.weight_map import LoadPlan
+from model_executor.loaders import quantized_formats
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.load import randomize_weights
 from model_executor.loaders.quantized import QuantizedSource
@@ -90,6 +91,22 @@ def test_fp8_weights_are_not_copied_before_they_are_cut(publish):  # noqa: F811
     source = QuantizedSource(StateDictSource(stored), read_format(Checkpoint(str(folder)).config), torch.device("meta"))
     weights = dict(source.read(source.packed))
     assert weights and all(weight.data.data_ptr() == stored[key].data_ptr() for key, weight in weights.items())
+
+
+def test_awq_weights_are_cut_before_they_are_repacked(publish, monkeypatch):  # noqa: F811
+    folder = publish("awq", quantized=r"mlp\..*_proj\.weight$", width=256, modules_to_not_convert=["self_attn"])[0]
+    repack, words = quantized_formats._awq_rows, []
+    monkeypatch.setattr(quantized_formats, "_awq_rows", lambda part: words.append(part.numel()) or repack(part))
+    loaded(folder, 1, 2)
+    half = sum(words)
+    loaded(folder)
+    assert sum(words) == 3 * half > 0
+
+
+def test_an_awq_cut_through_a_word():
+    words = torch.randint(-(2**31), 2**31, (129, 3), dtype=torch.int32)
+    read = quantized_formats.Awq({}).pack([words[1:], words[:1], torch.rand(1, 24)], torch.device("cpu"))
+    assert read(Cut(0, 12, 24, 24)).unpack(torch.float32).equal(read(None).unpack(torch.float32)[12:])
 
 
 def test_whole_experts_are_rounded_as_on_one_rank(saved):

@@ -5,7 +5,7 @@ A layer that stores several tensors in one parameter says so here, once, and eve
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -35,11 +35,11 @@ class Cut:
     def take(self, weight: Weight) -> Weight:
         """A packed weight's inputs must be cut between its groups."""
         if isinstance(weight, Tensor):
-            return self._narrow(weight)
+            return self.narrow(weight)
         if self.dim == 0:
-            return weight.map(self._narrow)
-        data = self._narrow(weight.data, 2 if weight.format == "int4" else 1)
-        scales = weight.scales if weight.group is None else self._narrow(weight.scales, weight.group)
+            return weight.map(self.narrow)
+        data = self.narrow(weight.data, 2 if weight.format == "int4" else 1)
+        scales = weight.scales if weight.group is None else self.narrow(weight.scales, weight.group)
         return Packed(data, scales, self.blocks * self.size, weight.group)
 
     def across(self, dim: int, blocks: int = 1) -> Cut:
@@ -49,10 +49,14 @@ class Cut:
         """From heads or experts to the rows that they have."""
         return replace(self, start=self.start * factor, end=self.end * factor, whole=self.whole * factor)
 
-    def _narrow(self, tensor: Tensor, per_element: int = 1) -> Tensor:
+    def narrow(self, tensor: Tensor, per_element: int = 1) -> Tensor:
         runs = tensor.unflatten(self.dim, (self.blocks, -1))
         own = runs.narrow(self.dim + 1, self.start // per_element, self.size // per_element)
         return own.flatten(self.dim, self.dim + 1)
+
+
+#: A stored weight that must be repacked. It reads only what a cut takes of it.
+Unread = Callable[[Cut | None], Packed]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.packed import Packed, Weight
-from model_executor.layers.slots import Joined, Slot, Slots
+from model_executor.layers.slots import Joined, Slot, Slots, Unread
 from model_executor.types.errors import CheckpointError
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -80,9 +80,13 @@ class LoadPlan:
         """The keys of which something is taken. The rest are other ranks'."""
         return [key for key, (parts, _) in self.steps.items() if any(self._slots[p].view.numel() for p in parts)]
 
-    def write(self, key: str, tensor: Weight) -> None:
+    def write(self, key: str, tensor: Weight | Unread) -> None:
         parts, transpose = self.steps[key]
         slots = [self._slots[part] for part in parts]
+        if callable(tensor):
+            if len(slots) == 1 and isinstance(slots[0].view, Packed) and not transpose:
+                return slots[0].write(tensor(slots[0].cut))
+            tensor = tensor(None)
         if isinstance(tensor, Packed) and not isinstance(slots[0].view, Packed):
             tensor = tensor.unpack(torch.float32)  # for a layer that never runs packed, such as the head
         columns = slots[0].shape[1:][-1:]  # none for a vector

@@ -11,7 +11,7 @@ from model_executor.kernels.packed import Weight
 from model_executor.layers.experts import Experts
 from model_executor.layers.packed_weight import PackedView, PackedWeight
 from model_executor.layers.quantization import packable, scheme_names, set_scheme, weights_of
-from model_executor.layers.slots import Slot, slots_of
+from model_executor.layers.slots import Slot, Unread, slots_of
 from model_executor.layers.weight_map import LoadPlan, WeightMap, as_weight
 from model_executor.loaders.quantized_formats import Format
 from model_executor.loaders.tensors import TensorSource
@@ -44,7 +44,7 @@ class QuantizedSource:
                 raise CheckpointError(f"{key} has shape {list(stored[key])}, but the config makes it {list(expected)}.")
         return shape
 
-    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Weight]]:
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, Weight | Unread]]:
         name_of = {self.packed.get(name, (name,))[0]: name for name in names}
         # Scales and zeros are small, and may lie in any shard. Read first, they keep no large tensor waiting.
         small = (key for name in name_of.values() for key in self.packed.get(name, ())[1:])

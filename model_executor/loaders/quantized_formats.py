@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from model_executor.kernels.packed import GROUPS, Packed
 from model_executor.layers.schemes import Fp8, Int4, Scheme
+from model_executor.layers.slots import Cut, Unread
 from model_executor.types.errors import CheckpointError
 
 Shape = tuple[int, ...]
@@ -43,8 +44,8 @@ class Format(ABC):
         """From the first tensor's shape: the weight's, and those of the other tensors."""
 
     @abstractmethod
-    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
-        """Values that must be rearranged go to `device`. Others stay in the file, of which a rank reads its slices."""
+    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed | Unread:
+        """The values stay in the file, of which a rank reads its slices. Any rearranging is done on `device`."""
 
     def _option(self, key: str, *implemented: Any, required: bool = False) -> Any:
         """Unless it is required, an absent option is the first of those implemented."""
@@ -117,9 +118,18 @@ class Awq(Format):
         groups = -(-inputs // self.group)
         return (*first[:-2], 8 * words, inputs), [(groups, words), (groups, 8 * words)]
 
-    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
-        values, zeros, scales = (tensor.to(device) for tensor in tensors)
-        return Packed.from_int4(_awq_rows(values), scales.T, _awq_rows(zeros), self.group)
+    def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Unread:
+        def read(cut: Cut | None) -> Packed:
+            if cut is not None and cut.dim == 0 and cut.size % 8:  # It goes through a word.
+                return cast(Packed, cut.take(read(None)))
+            parts = tensors
+            if cut is not None:
+                per_element = (1, self.group, self.group) if cut.dim else (8, 8, 1)
+                parts = list(map(cut.across(1 - cut.dim, cut.blocks).narrow, tensors, per_element))
+            values, zeros, scales = (part.to(device) for part in parts)
+            return Packed.from_int4(_awq_rows(values), scales.T, _awq_rows(zeros), self.group)
+
+        return read
 
 
 def _awq_rows(words: Tensor) -> Tensor:
