@@ -180,3 +180,11 @@ def test_one_cuda_graph_serves_any_mix_of_types():
 def test_banks_in_the_wrong_order_are_refused():
     with pytest.raises(ConfigError, match="a TextMoE and then an ImageMoE"):
         MultimodalMoE(ImageMoE(8, 4, 4, 2), TextMoE(8, 4, 4, 2))
+
+
+@pytest.mark.parametrize(
+    ("x", "types", "message"), [([[0.0] * 8], None, "not list"), (torch.zeros(1, 8), "text", "a list of integers")]
+)
+def test_arguments_that_are_no_tensors(x, types, message):
+    with pytest.raises(RequestError, match=message):
+        TextMoE(8, 8, 4, 2)(x, types)

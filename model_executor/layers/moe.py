@@ -61,6 +61,8 @@ class _MoE(Layer):
 
     def _checked(self, x: Tensor, ids: Tensor | None) -> Tensor | None:
         name, weight = type(self).__name__, self.banks()[0].experts.down
+        if not isinstance(x, Tensor):
+            raise RequestError(f"{name} takes a tensor of rows, not {type(x).__name__}.")
         if x.shape[-1:] != weight.shape[1:2] or x.dtype != weight.dtype or x.device != weight.device:
             raise RequestError(
                 f"{name} takes rows of {weight.shape[1]} in {weight.dtype} on {weight.device}, "
@@ -70,7 +72,10 @@ class _MoE(Layer):
             if len(self.banks()) > 1:
                 raise RequestError(f"{name} needs token_type_ids: 0 for text, 1 for an image, 2 for a video.")
             return None
-        ids = torch.as_tensor(ids, device=x.device)
+        try:
+            ids = torch.as_tensor(ids, device=x.device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RequestError(f"token_type_ids must be a tensor or a list of integers: {error}") from None
         if ids.is_floating_point() or ids.shape not in (x.shape[:-1], (x.shape[:-1].numel(),)):
             raise RequestError(
                 f"token_type_ids must be bool or integer, one for each row of x {list(x.shape)}, "
