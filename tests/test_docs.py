@@ -16,6 +16,7 @@ import sys
 import tomllib
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -26,7 +27,7 @@ from PIL import Image
 from model_executor import Runner, SamplingParams
 from model_executor.cli import COMMANDS, _parse, main
 from model_executor.cli.files import MAX_LINE
-from model_executor.engine import grammar
+from model_executor.engine import admission, grammar
 from model_executor.processors import images, videos
 from model_executor.registry import LAYERS, MODELS, SCHEMES, import_plugins
 from model_executor.server import calls, generating, media, messages, service, tools
@@ -110,6 +111,7 @@ def reader(stand_ins, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "no-cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(admission, "secrets", SimpleNamespace(token_bytes=bytes))  # or an answer may end at once
     import_plugins(())
     with contextlib.ExitStack() as stack:
         for registry in (LAYERS, MODELS, SCHEMES):
