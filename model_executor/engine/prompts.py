@@ -28,6 +28,7 @@ class PromptReader:
     def __init__(self, model: Model, tokenizer: Tokenizer | None, processor: Processor | None, max_length: int) -> None:
         self._model, self._tokenizer, self._processor = model, tokenizer, processor
         self._max_characters = max(2**20, 16 * max_length)
+        self._types = set(range(model.token_type_count))
 
     @property
     def chat_template(self) -> Any:
@@ -141,7 +142,7 @@ class PromptReader:
         types = _integers(given, "token_type_ids", "iub").astype(np.int64)
         if len(types) != length:
             raise RequestError(f"token_type_ids has {len(types)} entries, but the prompt has {length} tokens.")
-        if strays := set(np.unique(types).tolist()) - set(range(self._model.token_type_count)):
+        if strays := set(np.unique(types).tolist()) - self._types:
             raise RequestError(f"token_type_ids holds {min(strays)}, and this model has no experts for that type.")
         return (types != 0).astype(np.int32) if types.any() else None
 
