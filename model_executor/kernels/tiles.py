@@ -38,9 +38,13 @@ class Tile:
         return (self.m + self.n) * self.k * itemsize * self.stages
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "model-executor"
+
+
 def user_table() -> Path:
     """Where `model-executor tune` writes. Its entries come before the shipped ones."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "model-executor" / "tiles.json"
+    return cache_folder() / "tiles.json"
 
 
 def expert_load(rows: int, slots: int, experts: int) -> float:

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from model_executor.kernels.tiles import cache_folder
 from model_executor.types.errors import CheckpointError
 
 
@@ -36,8 +37,8 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 def _answer_file(given: Mapping[str, Any]) -> Path:
     """Named by all that the answer depends on. Whoever moves or empties the kernel cache does so to this one too."""
     question = ascii((given, metadata.version("transformers"))).encode() + Path(__file__).read_bytes()
-    ours = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "model-executor")
-    return Path(os.environ.get("TRITON_CACHE_DIR") or ours, "configs", sha256(question).hexdigest()).expanduser()
+    folder = os.environ.get("TRITON_CACHE_DIR") or cache_folder()
+    return Path(folder, "configs", sha256(question).hexdigest()).expanduser()
 
 
 def _ask_transformers(given: Mapping[str, Any]) -> dict[str, Any]:
