@@ -33,7 +33,7 @@ def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim):
         on.assert_close(attention.paged_attention.triton(*arguments), attention.paged_attention.reference(*arguments))
 
 
-@pytest.mark.parametrize("shapes", [[(6, 384)], [(5, 128), (3, 256)]], ids=["text", "multimodal"])
+@pytest.mark.parametrize("shapes", [[(6, 384)], [(5, 128), (3, 640)]], ids=["text", "multimodal"])
 def test_experts_with_uneven_and_empty_loads(on, shapes):
     (gates, banks), rule = layer(on, 256, shapes, shared=1), Rule(2, 1, 1e-12)
     gates[0].bias[0, :3] += torch.tensor([-2, 2, -0.2], device=on.device)
@@ -44,7 +44,9 @@ def test_experts_with_uneven_and_empty_loads(on, shapes):
         on.assert_close(experts.fused_experts.triton(x, routes, banks), exact(x, routes, banks))
 
 
-@pytest.mark.parametrize(("rows", "width", "inputs"), [(513, 128, 64), (1400, 4864, 896)])
+@pytest.mark.parametrize(
+    ("rows", "width", "inputs"), [(513, 128, 64), (9000, 1024, 64), (9000, 1024, 192), (1400, 4864, 896)]
+)
 def test_dense_swiglu(on, rows, width, inputs):
     x, weight = on.randn(rows, inputs), on.randn(2 * width, inputs, scale=inputs**-0.5)
     expected = linear.linear.reference(x.float(), weight.float(), gated=True).to(on.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -42,6 +43,8 @@ from model_executor.kernels.routing import Routes
 
 N, K, STAGES = gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
 _BAND = gl.constexpr(8)  # row tiles
+_PIECE = gl.constexpr(32)  # columns that a worker stores at a time
+_LOG2_E = gl.constexpr(math.log2(math.e))
 _ROWS_LAYOUT, _WEIGHTS_LAYOUT = operand_layout(2), operand_layout(3)
 
 
@@ -79,12 +82,12 @@ def _product_kernel(
     blocks = gl.allocate_shared_memory(text.dtype, [STAGES, HALVES, N // HALVES, K], text.layout)
     rings = new_orders(), new_ring(STAGES, 1 + THREADS if GATHER else 1), x_blocks, blocks
     wait(OVERLAP)
+    let_next_start(OVERLAP)
     gl.warp_specialize([
         (_work, (rings, out_ptr, visits_ptr, tokens, 0, OUT_STRIDE)),
         (_work, (rings, out_ptr, visits_ptr, tokens, 1, OUT_STRIDE)),
         (_load, (rings, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS)),
     ], [4, 4], REGISTERS)  # fmt: skip
-    let_next_start(OVERLAP)
 
 
 @gluon.jit
@@ -131,11 +134,36 @@ def _load(
 
 
 @gluon.jit
-def _store(pointers: gl.tensor, live: gl.tensor, values: gl.tensor) -> None:
-    layout: gl.constexpr = pointers.type.layout.parent
-    column = gl.arange(0, N // 2, gl.SliceLayout(0, layout))[None, :]
-    values = gl.convert_layout(values.to(pointers.dtype.element_ty), layout)
-    gl.store(pointers[:, None] + column, values, live[:, None])
+def _halves(values: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    return gl.split(gl.permute(gl.reshape(values, [ROWS, 2, values.shape[1] // 2]), (0, 2, 1)))
+
+
+@gluon.jit
+def _pieces(values: gl.tensor) -> tuple:
+    if values.shape[1] == _PIECE:
+        return (values,)
+    else:
+        left, right = _halves(values)
+        return _pieces(left) + _pieces(right)
+
+
+@gluon.jit
+def _result(total: gl.tensor, blocks: gl.tensor) -> gl.tensor:
+    if blocks.shape[1] == 2:
+        gate, up = _halves(total)
+        divisor = 1 + gl.exp2(gate * -_LOG2_E)  # At least 1, so it needs none of a full division's rescaling.
+        sigmoid = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], gl.float32, True, 1)
+        total = gate * sigmoid * up
+    return total.to(blocks.dtype)
+
+
+@gluon.jit
+def _store(out_ptr: gl.tensor, row: gl.tensor, values: gl.tensor, INDEX: gl.constexpr, STRIDE: gl.constexpr) -> None:
+    """One piece of the values, to those rows that are not negative."""
+    layout: gl.constexpr = row.type.layout.parent
+    column = INDEX * _PIECE + gl.arange(0, _PIECE, gl.SliceLayout(0, layout))[None, :]
+    piece = gl.convert_layout(_pieces(values)[INDEX], layout)
+    gl.store(out_ptr + row.to(gl.int64)[:, None] * STRIDE + column, piece, (row >= 0)[:, None])
 
 
 @gluon.jit
@@ -143,37 +171,41 @@ def _work(
     rings: gl.tuple, out_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
     WORKER: gl.constexpr, OUT_STRIDE: gl.constexpr,
 ) -> None:  # fmt: skip
+    """A tile's result stays in registers, and is stored piece by piece while the tensor cores start on the next."""
     orders, ring, x_blocks, blocks = rings
     HALVES: gl.constexpr = blocks.shape[1]
+    PIECES: gl.constexpr = N // HALVES // _PIECE
+    by_row: gl.constexpr = gl.SliceLayout(1, row_layout(1, _PIECE))
+    nothing = gl.zeros([ROWS, N], gl.float32, product_layout(N))
+    result, row, target_ptr = _result(nothing, blocks), gl.full([ROWS], -1, gl.int32, by_row), out_ptr
     order, taken, turn = next_order(orders, 0), 0, 0
     while field(order, 0) > 0:
         steps, done, count = field(order, 0), field(order, 2) + WORKER * ROWS, field(order, 3)
         if done < count:
-            row = done + gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(1, N // 2)))
-            live = row < count
-            if HALVES == 1:  # The second product's rows go to visit order, the first one's to expert order.
-                row = gl.load(visits_ptr + field(order, 1).to(gl.int64) * tokens + row, live, 0)
-            else:
-                row += field(order, 4)
-            adding = warpgroup_mma_init(gl.zeros([ROWS, N], gl.float32, product_layout(N)))
-            stage = 0
+            adding, stage = warpgroup_mma_init(nothing), 0
             for step in range(steps):
                 before, stage = stage, take(ring, turn + step)
                 weight = blocks.index(stage).reshape([N, K]).permute((1, 0))
                 adding = warpgroup_mma(x_blocks.index(stage).slice(WORKER * ROWS, ROWS), weight, adding, is_async=True)
                 adding = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[adding]))
                 mbarrier.arrive(ring[1].index(before), pred=step > 0)
+                if step < PIECES:
+                    for INDEX in gl.static_range(PIECES):
+                        if step == gl.minimum(INDEX, steps - 1):
+                            _store(target_ptr, row, result, INDEX, OUT_STRIDE)
+                    if step == gl.minimum(PIECES, steps) - 1:
+                        row = done + gl.arange(0, ROWS, by_row)
+                        if HALVES == 1:  # The second product's rows go to visit order, the first one's to expert order.
+                            row = gl.load(visits_ptr + field(order, 1).to(gl.int64) * tokens + row, row < count, -1)
+                        else:
+                            row = gl.where(row < count, row + field(order, 4), -1)
             total = warpgroup_mma_wait(0, deps=[adding])
             release(ring, stage)
-            left, right = gl.split(gl.permute(gl.reshape(total, [ROWS, 2, N // 2]), (0, 2, 1)))
-            pointers = out_ptr + field(order, 5) * (N // HALVES) + row.to(gl.int64) * OUT_STRIDE
-            if HALVES == 2:
-                _store(pointers, live, right * gl.fdiv(left, 1 + gl.exp(-left)))
-            else:
-                _store(pointers, live, left)
-                _store(pointers + N // 2, live, right)
+            result, target_ptr = _result(total, blocks), out_ptr + field(order, 5) * (N // HALVES)
         else:  # An expert's last tile has no rows for this worker.
             for step in range(steps):
                 release(ring, take(ring, turn + step))
         turn, taken = turn + steps, taken + 1
         order = next_order(orders, taken)
+    for LAST in gl.static_range(PIECES):
+        _store(target_ptr, row, result, LAST, OUT_STRIDE)
