@@ -19,6 +19,7 @@ from model_executor.kernels.hopper.rings import (
     copy_rows,
     field,
     full_once_copied,
+    new_barriers,
     new_orders,
     new_ring,
     next_order,
@@ -62,7 +63,7 @@ def _attention_kernel(
     queries = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [2 * WORKERS, ROWS, DIM], operand_layout(2))
     blocks = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [STAGES, N, DIM], operand_layout(2))  # keys, values, ...
     rings = new_orders(), new_ring(2, THREADS), queries, new_ring(STAGES, THREADS), blocks
-    baton = new_ring(WORKERS, 1)[0]  # The workers use the tensor cores by turns.
+    baton = new_barriers(WORKERS, 1)  # The workers use the tensor cores by turns.
     sources = q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr
     wait(OVERLAP)
     gl.warp_specialize([

@@ -36,14 +36,17 @@ def operand_layout(rank: int) -> Any:
 
 
 @gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
 def new_ring(STAGES: gl.constexpr, FILLERS: gl.constexpr) -> tuple:
     """The barriers (full, free) of each stage. A stage is full after FILLERS arrivals."""
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), FILLERS)
-        mbarrier.init(free.index(stage), WORKERS)
-    return full, free
+    return new_barriers(STAGES, FILLERS), new_barriers(STAGES, WORKERS)
 
 
 @gluon.jit
