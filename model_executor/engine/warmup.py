@@ -137,7 +137,9 @@ class Warmup:
                 self._forward(rows, images)
             if generates and rows == 1:
                 self._sample(rows, Sampling())
-        runner.forward([self._chunk(1)] * runner.max_sequences, graphed=False)
+        # Attention also varies with the number of decoding rows, in ranges that each span a factor of four or more.
+        for count in sorted({min(4**power, runner.max_sequences) for power in range(1, 6)}):
+            runner.forward([self._chunk(1)] * count, graphed=False)
         if generates:
             # Edited logits are float32. No logprobs here: they index by the drawn token, which is garbage in compiling.
             self._sample(1, Sampling(logit_bias={0: 1.0}))

@@ -19,7 +19,7 @@ from model_executor.kernels.tiles import Tile, attention_tile, hopper_attends
 from model_executor.kernels.traced import attention_traced
 from model_executor.types.batch import PAGE_SIZE, Sequences, pages_for
 
-_MAX_SPLITS = 64
+_FEW_SPLITS, _MAX_SPLITS = 8, 64
 _QUERY_CHUNK = 512  # bounds the twin's mask, which is queries by keys
 
 
@@ -106,7 +106,12 @@ def attend(
         DECODE=decode, M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if parts is not None:
-        launch(_merge_kernel, (decodes * heads,), parts, out, splits, DIM=head_dim, K=tile.k, SPLITS=_MAX_SPLITS)
+        block = _FEW_SPLITS if splits <= _FEW_SPLITS else _MAX_SPLITS
+        columns = min(tile.k, 2048 // block)  # what one warp holds
+        launch(
+            _merge_kernel, (decodes * heads, tile.k // columns), parts, out, splits,
+            DIM=head_dim, K=tile.k, SPLITS=block, COLUMNS=columns, num_warps=1,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -183,7 +188,7 @@ def _attention_kernel(
     if WINDOW is not None:
         oldest = tl.maximum(length - rows + first // GROUP + 1 - WINDOW, 0) // N * N
     if DECODE:
-        share = tl.cdiv(length - oldest, tl.num_programs(2) * N) * N
+        share = tl.cdiv(length - oldest, tl.num_programs(2) * N) * N  # Only the last tile of all may be ragged.
         low = oldest + tl.program_id(2) * share
         high = tl.minimum(low + share, length)
     else:
@@ -211,11 +216,11 @@ def _attention_kernel(
 @triton.jit(do_not_specialize=["splits"])
 def _merge_kernel(
     parts_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor,
-    DIM: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    DIM: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     wait(OVERLAP)
-    split, column = tl.arange(0, SPLITS), tl.arange(0, K)
+    split, column = tl.arange(0, SPLITS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     part = parts_ptr + (tl.program_id(0) * splits + split) * (K + 4)
     total = tl.load(part[:, None] + column[None, :], (split < splits)[:, None] & (column < DIM)[None, :], 0.0)
     top = tl.load(part + K, split < splits, -float("inf"))
