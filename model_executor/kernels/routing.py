@@ -111,13 +111,14 @@ def route_triton(
         launch(_vector_logits_kernel, (sizes["TEXT"],), x, text.weight, logits, routes.counts, **constants, K=512)
     else:
         # Few tokens would leave the whole gate to one program, so the hidden axis is split among many.
-        tile = router_tile(x.dtype == torch.bfloat16, rows, block, len(gates))
-        splits = min(max(2 * card_of(x.device).processors // cdiv(rows, tile.m), 1), 20)
+        tile = router_tile(x.dtype == torch.bfloat16, rows, block)
+        at_once = card_of(x.device).processors * (8 // tile.warps)
+        splits = min(max(at_once // (cdiv(rows, tile.m) * len(gates)), 1), 20)
         depth = cdiv(hidden, tile.k * splits) * tile.k
         logits = x.new_empty(cdiv(hidden, depth), tokens, block, dtype=torch.float32)
         launch(
-            _logits_kernel, (cdiv(tokens, tile.m), len(logits)), x, text.weight, image.weight, token_types, logits,
-            routes.counts, tokens, **sizes, **constants, DEPTH=depth,
+            _logits_kernel, (cdiv(tokens, tile.m) * len(gates), len(logits)), x, text.weight, image.weight, token_types,
+            logits, routes.counts, tokens, **sizes, **constants, DEPTH=depth,
             M=tile.m, N=block, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     m, tallies = 1 if rows <= 512 else 16, (None, None) if cache_slots is None else (text.tally, image.tally)
@@ -151,16 +152,20 @@ def _vector_logits_kernel(
 
 
 @triton.jit
-def _add_logits(
-    logits: tl.tensor, x: tl.tensor, gate_ptr: tl.tensor, depth: tl.tensor, EXPERTS: tl.constexpr, HIDDEN: tl.constexpr
-) -> tl.tensor:
+def _leading_bits(value: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The bfloat16 that a float32 begins with, and the rest. Cutting is several times as fast as rounding."""
+    bits = value.to(tl.uint32, bitcast=True)
+    rest = value - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
+    return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True), rest
+
+
+@triton.jit
+def _add_logits(logits: tl.tensor, x: tl.tensor, gate: tl.tensor) -> tl.tensor:
     """logits [experts, tokens] + gate @ x.T, with float32's accuracy but on tensor cores."""
-    expert = tl.arange(0, logits.shape[0])[:, None]
-    gate = tl.load(gate_ptr + expert * HIDDEN + depth, (expert < EXPERTS) & (depth < HIDDEN), 0.0)
     if x.dtype == tl.bfloat16:
-        high = gate.to(tl.bfloat16)  # Three bfloat16 numbers add up to any float32 one.
-        middle = (gate - high).to(tl.bfloat16)
-        low = (gate - high - middle).to(tl.bfloat16)
+        high, rest = _leading_bits(gate)  # Three bfloat16 numbers add up to any float32 one.
+        middle, rest = _leading_bits(rest)
+        low, _ = _leading_bits(rest)
         # Tensor cores cut off their sums instead of rounding them, so the long sum is made outside.
         return tl.fma(tl.dot(high, x.T, tl.dot(middle, x.T, tl.dot(low, x.T))), 1.0, logits)
     else:
@@ -174,23 +179,27 @@ def _logits_kernel(
     DEPTH: tl.constexpr, EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each tile of tokens has a program for each gate, which takes those of its own type."""
     let_next_start(OVERLAP)
-    split = tl.program_id(1)
+    tile, split, gate_ptr, experts = tl.program_id(0), tl.program_id(1), text_ptr, TEXT
     wait(OVERLAP)
-    if tl.program_id(0) + split == 0:
+    if tile + split == 0:
         tl.store(counts_ptr + tl.arange(0, EXPERTS_BLOCK), 0, tl.arange(0, EXPERTS_BLOCK) < EXPERTS)
 
-    token = (tl.program_id(0) * M + tl.arange(0, M)).to(tl.int64)
-    live, logits, image_logits = token < tokens, tl.zeros((N, M), tl.float32), tl.zeros((N, M), tl.float32)
+    token = (tile // (2 if IMAGE else 1) * M + tl.arange(0, M)).to(tl.int64)
+    live, expert, logits = token < tokens, tl.arange(0, N)[:, None], tl.zeros((N, M), tl.float32)
+    if IMAGE:
+        is_image = tile % 2 == 1
+        live &= (tl.load(types_ptr + token, live, 0) != 0) == is_image
+        if tl.max(live.to(tl.int32)) == 0:
+            return
+        gate_ptr, experts = tl.where(is_image, image_ptr, text_ptr), tl.where(is_image, IMAGE, TEXT)
     for step in range(0, DEPTH, K):
         depth = split * DEPTH + step + tl.arange(0, K)[None, :]
         x = tl.load(x_ptr + token[:, None] * HIDDEN + depth, live[:, None] & (depth < HIDDEN), 0.0)
-        logits = _add_logits(logits, x, text_ptr, depth, TEXT, HIDDEN)
-        if IMAGE:
-            image_logits = _add_logits(image_logits, x, image_ptr, depth, IMAGE, HIDDEN)
-    if IMAGE:
-        logits = tl.where(tl.load(types_ptr + token, live, 0)[None, :] != 0, image_logits, logits)
-    tl.store(logits_ptr + (split * tokens + token[None, :]) * N + tl.arange(0, N)[:, None], logits, live[None, :])
+        gate = tl.load(gate_ptr + expert * HIDDEN + depth, (expert < experts) & (depth < HIDDEN), 0.0)
+        logits = _add_logits(logits, x, gate)
+    tl.store(logits_ptr + (split * tokens + token[None, :]) * N + expert, logits, live[None, :])
 
 
 @triton.jit

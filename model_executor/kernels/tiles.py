@@ -114,13 +114,14 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
 
 
 @cache
-def router_tile(bfloat16: bool, rows: int, experts: int, gates: int) -> Tile:
-    """m tokens against all the experts of each gate. Wide gates take less at a time, to fit every card."""
-    if rows <= 512 or experts > (256 if gates == 1 else 64):
-        k = 64 if experts <= 64 else 32 if experts <= 256 else 16
-        return Tile(16 if rows <= 64 else 32, experts, k, warps=4, stages=4 - gates)
-    m, k = 128 if bfloat16 and experts <= 128 else 64, 64 if experts * gates <= 64 else 32
-    return Tile(m, experts, k, warps=4 if experts <= 64 else 8, stages=3 if m == 128 else 4 - gates)
+def router_tile(bfloat16: bool, rows: int, experts: int) -> Tile:
+    """m tokens against all the experts of a gate. Wide gates take less at a time, to fit every card."""
+    k, warps = 64 if experts <= 64 else 32 if experts <= 256 else 16, 4 if experts <= 64 else 8
+    if rows <= 64 and experts == 128 and bfloat16:
+        return Tile(16, experts, 64, warps, stages=2)
+    if rows <= 512 or experts > 256:
+        return Tile(16 if rows <= 64 else 32, experts, k, warps=4, stages=3)
+    return Tile(128 if bfloat16 and experts <= 128 else 64, experts, k, warps, stages=3)
 
 
 def _fit(tile: Tile, card: Card, itemsize: int, inputs: int) -> Tile:
