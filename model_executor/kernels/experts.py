@@ -173,6 +173,7 @@ def _experts_kernel(
     EXPERTS_BLOCK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait(OVERLAP)
+    let_next_start(OVERLAP)
     counts = tl.load(counts_ptr + tl.arange(0, EXPERTS_BLOCK), tl.arange(0, EXPERTS_BLOCK) < TEXT + IMAGE, 0)
     work = _bank_tiles(
         x_ptr, x_scales_ptr, out_ptr, visits_ptr, counts, tokens, tl.program_id(0), text, text_scales_ptr,
@@ -185,7 +186,6 @@ def _experts_kernel(
             TEXT, IMAGE, IMAGE_OUTPUTS, IMAGE_INPUTS, IMAGE_FORMAT, IMAGE_GROUP, IMAGE_TMA,
             X_STRIDE, OUT_STRIDE, SLOTS, HALVES, M, N, K,
         )  # fmt: skip
-    let_next_start(OVERLAP)
 
 
 @triton.jit
