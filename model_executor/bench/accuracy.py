@@ -68,9 +68,14 @@ def check_accuracy(settings: Settings, config: ModelConfig, names: list[str]) ->
             sums = errors.setdefault(phase, [0.0, 0.0])
             for index, logits in enumerate((our, their)):
                 sums[index] += (logits.float() - truth).square().sum().item()
-        ratios = {phase: round((our / their) ** 0.5, 3) for phase, (our, their) in errors.items()}
-        report[name] = {**ratios, "passed": all(ratio <= LIMIT for ratio in ratios.values())}
+        report[name] = verdict(errors)
     return report
+
+
+def verdict(errors: dict[str, list[float]]) -> dict[str, Any]:
+    """From the sums of our squared errors and of transformers', for each part that is judged by itself."""
+    ratios = {part: round((our / their) ** 0.5, 3) for part, (our, their) in errors.items()}
+    return {**ratios, "passed": all(ratio <= LIMIT for ratio in ratios.values())}
 
 
 def _run(runner: Runner, name: str, config: ModelConfig) -> list[_Sample]:
