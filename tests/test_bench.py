@@ -4,16 +4,22 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from model_executor.bench import floor
+from model_executor.bench.moe_layer import Case
 from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.workloads import WORKLOADS
 from model_executor.cli import main
 from model_executor.cli.bench import _duration
 from model_executor.engine.loading import build_model
 from model_executor.kernels.rope import rotate
+from model_executor.kernels.tiles import read_table
+from model_executor.layers import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.load import randomize_weights
 from model_executor.scheduler.scheduler import Scheduler
+from model_executor.types.errors import ConfigError
 from model_executor.types.settings import load_settings
 
 SHAPES = Path(__file__).parents[1] / "configs" / "shapes"
@@ -65,6 +71,31 @@ def test_a_fault_in_decoding_alone_fails_the_accuracy_check(saved, capsys, monke
     code, report = bench(saved("qwen3")[0], capsys, "--device", "cpu", "--workload", "decode1")
     accuracy = report["results"][0]["accuracy"]
     assert code == 1 and not accuracy["passed"] and accuracy["prefill"] <= 1.5 < accuracy["decode"]
+
+
+@torch.no_grad()
+def test_a_fault_in_one_bank_fails_the_layers_accuracy_check(device):
+    torch.manual_seed(0)
+    layers = [MultimodalMoE(TextMoE(128, 64, 8, 2), ImageMoE(128, 32, 8, 2)).bfloat16() for _ in range(2)]
+    randomize_weights(torch.nn.ModuleList(layers), torch.device(device))
+    is_image = torch.rand(600, device=device) < 0.75
+    case = Case(layers, torch.randn(600, 128, dtype=torch.bfloat16, device=device), is_image)
+    case.run()
+    sound = case.check()
+    assert sound["passed"] and min(sound["text"], sound["image"]) > 0.3
+    case.outputs[1][is_image] *= 1.03
+    faulty = case.check()
+    assert not faulty["passed"] and faulty["text"] <= 1.5 < faulty["image"]
+    assert layers[0].text.experts.down.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"card": {"shape": 1}}', *(
+    json.dumps({"card": {"shape": {"1": tile}}}) for tile in ([16], [16, 0, 64, 4, 3], [16, "64", 64, 4, 3])
+)])  # fmt: skip
+def test_a_damaged_tile_table_is_named(text, tmp_path):
+    (tmp_path / "tiles.json").write_text(text)
+    with pytest.raises(ConfigError, match=r"tiles\.json cannot be read"):
+        read_table(tmp_path / "tiles.json")
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("Only a GPU has tiles to tune.")
     path = Path(arguments.output).expanduser() if arguments.output else user_table()
     table, model = read_table(path), build_model(settings, Checkpoint(settings.model))
-    with torch.cuda.device(device):
+    with written_whole(str(path)) as file, torch.cuda.device(device):  # A bad path fails before the long search.
         table.setdefault(card_of(device).name, {}).update(tune(model, settings.max_num_batched_tokens, device))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with written_whole(str(path)) as file:  # one tile a line
-        file.write(
+        file.write(  # one tile a line
             re.sub(r"\[[^]]*]", lambda tile: json.dumps(json.loads(tile[0])), json.dumps(table, indent=1)).encode()
         )
     print(f"Wrote {path}.", file=sys.stderr)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -144,6 +144,10 @@ def _measured(card: Card, itemsize: int, key: str, rows: float) -> Tile | None:
 @cache
 def read_table(path: Path) -> Table:
     try:
-        return json.loads(path.read_text()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"The tile table {path} cannot be read ({error}). Delete it, or tune again.") from None
+        table = json.loads(path.read_text()) if path.exists() else {}
+        for entry in (entry for card in table.values() for shape in card.values() for entry in shape.values()):
+            if min(astuple(Tile(*entry))[:5]) < 1:
+                raise ValueError(f"{entry} is no tile")
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        raise ConfigError(f"The tile table {path} cannot be read ({error}). Delete it, and tune again.") from None
+    return table
