@@ -3,12 +3,14 @@
 import contextlib
 import random
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from model_executor import ConfigError, PoolingParams, Prompt, RequestError, SamplingParams
+from model_executor.kernels import attention
 from model_executor.kernels.backend import Kernel
 from model_executor.models import Model
 from model_executor.runner.sampler import Sampler
@@ -198,7 +200,9 @@ def variants(monkeypatch):
 
 
 @pytest.mark.parametrize("budget", [100, 21])
-def test_warmup_reaches_every_kernel_variant(budget, variants, tmp_path, start):
+def test_warmup_reaches_every_kernel_variant(budget, variants, tmp_path, start, monkeypatch):
+    card = replace(attention.card_of(torch.device("cpu")), processors=12)  # Decoding has many splits, a few, or one.
+    monkeypatch.setattr(attention, "card_of", lambda _: card)
     tiny_vl.build().save_pretrained(tmp_path)
     runner = start(tmp_path, dtype="bfloat16", warmup=True, max_num_batched_tokens=budget, max_num_seqs=40)
     runner._parts.warmup._every_variant()  # which a CPU has no need of

@@ -129,7 +129,7 @@ class Warmup:
         self._every_variant()
 
     def _every_variant(self) -> None:
-        """Kernels vary with the power of two of the row count, and with whether there are image tokens."""
+        """Kernels vary with the power of two of the row count, with image tokens, and with the decoding rows' count."""
         runner, generates = self._runner, "generate" in self._runner.model.tasks
         for power in range((runner.max_tokens - 1).bit_length() + 1):
             rows = min(2**power, runner.max_tokens)
@@ -137,7 +137,7 @@ class Warmup:
                 self._forward(rows, images)
             if generates and rows == 1:
                 self._sample(rows, Sampling())
-        # Attention also varies with the number of decoding rows, in ranges that each span a factor of four or more.
+        # Each of attention's variants serves a range of counts that spans a factor of four or more.
         for count in sorted({min(4**power, runner.max_sequences) for power in range(1, 6)}):
             runner.forward([self._chunk(1)] * count, graphed=False)
         if generates:

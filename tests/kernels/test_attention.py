@@ -1,10 +1,12 @@
 """Paged attention against its twin."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
 import torch
 
+from model_executor.kernels import attention
 from model_executor.kernels.attention import paged_attention
 from model_executor.types.batch import PAGE_SIZE, Sequences, pages_for
 
@@ -39,6 +41,14 @@ def problem(on, spans, heads, kv_heads, head_dim, first_page=0):
 )
 def test_paged_attention(on, spans, heads, kv_heads, head_dim):
     arguments = problem(on, spans, heads, kv_heads, head_dim)
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
+@pytest.mark.parametrize("splits", [1, 3, 8, 9, 64])
+def test_decoding_in_any_number_of_splits(on, splits, monkeypatch):
+    card = replace(attention.card_of(torch.device(on.device)), processors=splits)
+    monkeypatch.setattr(attention, "card_of", lambda _: card)
+    arguments = problem(on, [(1, 700), (1, 3), (1, 129)], 2, 1, 80)
     on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
 
 

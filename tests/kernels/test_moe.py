@@ -51,6 +51,25 @@ def test_two_banks_of_different_sizes_with_shared_experts(on, image_share):
     check(on, on.randn(37, 64), *layer(on, 64, [(8, 48), (5, 80)], shared=2), types, Rule(2, 2, 1e-12))
 
 
+@pytest.mark.parametrize("tokens", [20, 100, 600])
+def test_a_gate_of_128_experts(on, tokens):
+    x, gates, rule = on.randn(tokens, 320), layer(on, 320, [(128, 1)])[0], Rule(8, 0, 0.0)
+    routes, expected = route.triton(x, gates, None, rule), route.reference(x, gates, None, rule)
+    assert visitors(routes) == visitors(expected)
+    torch.testing.assert_close(routes.weights, expected.weights, rtol=2e-5, atol=1e-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("tokens", [2, 600])
+def test_the_last_bit_of_a_gate_decides(on, tokens):
+    weight = torch.zeros(64, 64, device=on.device)
+    weight[:, 0] = 5.4321
+    weight[37, 0] = torch.nextafter(weight[37, 0], weight[37, 0] + 1)
+    x = torch.ones(tokens, 64, dtype=on.dtype, device=on.device)
+    assert route.triton(x, [Gate(weight, None)], None, Rule(1, 0, None)).chosen.unique().tolist() == [37]
+
+
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize(
     "rule", [Rule(3, 2, 1e-12), Rule(4, 1, 1e-20, True, 4, 2, 2.5), Rule(2, 0, None, False, 3, 1)], ids=str
