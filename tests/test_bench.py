@@ -13,8 +13,9 @@ from model_executor.bench.workloads import WORKLOADS
 from model_executor.cli import main
 from model_executor.cli.bench import _duration
 from model_executor.engine.loading import build_model
+from model_executor.kernels import tiles
+from model_executor.kernels.backend import Card
 from model_executor.kernels.rope import rotate
-from model_executor.kernels.tiles import read_table
 from model_executor.layers import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.load import randomize_weights
@@ -89,13 +90,25 @@ def test_a_fault_in_one_bank_fails_the_layers_accuracy_check(device):
     assert layers[0].text.experts.down.dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"card": {"shape": 1}}', *(
-    json.dumps({"card": {"shape": {"1": tile}}}) for tile in ([16], [16, 0, 64, 4, 3], [16, "64", 64, 4, 3])
-)])  # fmt: skip
-def test_a_damaged_tile_table_is_named(text, tmp_path):
-    (tmp_path / "tiles.json").write_text(text)
+@pytest.fixture
+def tile_from(tmp_path, monkeypatch):
+    def read(text):
+        (tmp_path / "tiles.json").write_text(text)
+        monkeypatch.setattr(tiles, "user_table", lambda: tmp_path / "tiles.json")
+        return tiles.attention_tile.__wrapped__(Card("card", 4, 1 << 17, False), 2, 5, 128, decode=True)
+
+    return read
+
+
+def test_a_users_tile_comes_before_the_rule(tile_from):
+    table = {"note": "by hand", "card": {"decode 5x128": {"1": [16, 32, 128, 2, 5, False, False]}}}
+    assert tile_from(json.dumps(table)) == tiles.Tile(16, 32, 128, 2, 5)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"card": 1}', '{"card": {"decode 5x128": {"1": [16]}}}'])
+def test_a_damaged_tile_table_is_named(text, tile_from):
     with pytest.raises(ConfigError, match=r"tiles\.json cannot be read"):
-        read_table(tmp_path / "tiles.json")
+        tile_from(text)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -136,8 +136,11 @@ def _fit(tile: Tile, card: Card, itemsize: int, inputs: int) -> Tile:
 
 def _measured(card: Card, itemsize: int, key: str, rows: float) -> Tile | None:
     for path in (user_table(), SHIPPED_TABLE) if itemsize == 2 else ():
-        if entry := read_table(path).get(card.name, {}).get(key, {}).get(f"{rows:g}"):
-            return Tile(*entry)
+        try:
+            if entry := read_table(path).get(card.name, {}).get(key, {}).get(f"{rows:g}"):
+                return Tile(*entry)
+        except (AttributeError, TypeError):
+            raise _damaged(path, f"the entry for {key} is no tile") from None
     return None
 
 
@@ -145,9 +148,12 @@ def _measured(card: Card, itemsize: int, key: str, rows: float) -> Tile | None:
 def read_table(path: Path) -> Table:
     try:
         table = json.loads(path.read_text()) if path.exists() else {}
-        for entry in (entry for card in table.values() for shape in card.values() for entry in shape.values()):
-            if min(astuple(Tile(*entry))[:5]) < 1:
-                raise ValueError(f"{entry} is no tile")
-    except (OSError, ValueError, AttributeError, TypeError) as error:
-        raise ConfigError(f"The tile table {path} cannot be read ({error}). Delete it, and tune again.") from None
+    except (OSError, ValueError) as error:
+        raise _damaged(path, error) from None
+    if not isinstance(table, dict):
+        raise _damaged(path, "it is no JSON object")
     return table
+
+
+def _damaged(path: Path, cause: object) -> ConfigError:
+    return ConfigError(f"The tile table {path} cannot be read ({cause}). Delete it, and tune again.")
