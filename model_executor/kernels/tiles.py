@@ -109,8 +109,9 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     # Half of the stages go to the page table, which must be read before the keys and values can be.
     while (rule.m + rule.n * (rule.stages + 1)) * k * itemsize > card.shared_memory and rule.n > 16:
         rule = replace(rule, n=rule.n // 2)
-    measured = _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1)
-    return rule if measured is None or (decode and fp8) else measured
+    if decode and fp8:
+        return rule
+    return _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1) or rule
 
 
 @cache
