@@ -33,10 +33,15 @@ def visitors(routes):
     return [sorted(row[:count]) for row, count in zip(routes.visits.tolist(), routes.counts.tolist(), strict=True)]
 
 
-def check(on, x, gates, banks, types, rule):
+def check_routes(x, gates, types, rule):
     routes, expected = route.triton(x, gates, types, rule), route.reference(x, gates, types, rule)
     assert visitors(routes) == visitors(expected) and torch.equal(routes.chosen, expected.chosen)
     torch.testing.assert_close(routes.weights, expected.weights, rtol=2e-5, atol=1e-7)
+    return routes, expected
+
+
+def check(on, x, gates, banks, types, rule):
+    routes, expected = check_routes(x, gates, types, rule)
     on.assert_close(fused_experts.triton(x, routes, banks), exact(x, expected, banks))
 
 
@@ -53,10 +58,7 @@ def test_two_banks_of_different_sizes_with_shared_experts(on, image_share):
 
 @pytest.mark.parametrize("tokens", [20, 100, 600])
 def test_a_gate_of_128_experts(on, tokens):
-    x, gates, rule = on.randn(tokens, 320), layer(on, 320, [(128, 1)])[0], Rule(8, 0, 0.0)
-    routes, expected = route.triton(x, gates, None, rule), route.reference(x, gates, None, rule)
-    assert visitors(routes) == visitors(expected)
-    torch.testing.assert_close(routes.weights, expected.weights, rtol=2e-5, atol=1e-7)
+    check_routes(on.randn(tokens, 320), layer(on, 320, [(128, 1)])[0], None, Rule(8, 0, 0.0))
 
 
 @pytest.mark.gpu
