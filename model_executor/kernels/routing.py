@@ -134,7 +134,7 @@ def route_triton(
         _select_kernel, (cdiv(tokens, m),), logits, text.bias, image.bias, token_types, live_rows, *tallies,
         text.logit_bias, text.expert_scale, text.shared_gate, shared_gate_input, *routes,
         tokens, text_experts, image_experts, *rule,
-        HIDDEN=hidden, SPLITS=logits.shape[0], M=m, N=block, num_warps=1 if m == 1 else 4,
+        HIDDEN=hidden, SPLITS=logits.shape[0], M=m, N=block, ALONE=tokens == 1, num_warps=1 if m == 1 else 4,
     )  # fmt: skip
     return routes
 
@@ -168,17 +168,42 @@ def _in_best_groups(
 
 
 @triton.jit
+def _ranks(score: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """The places of each row's best scores, from 0, and -1 for the others. Of equal ones, the first wins.
+
+    Scores are compared as integers of the same order, whose largest a warp finds in one instruction.
+    """
+    bits = score.to(tl.int32, bitcast=True)
+    order = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    column = tl.arange(0, score.shape[1])[None, :]
+    ranks = tl.full(score.shape, -1, tl.int32)
+    for rank in tl.static_range(TOP_K):
+        highest = order == tl.max(order, 1)[:, None]
+        best = column == tl.min(tl.where(highest, column, score.shape[1]), 1)[:, None]
+        ranks = tl.where(best, rank, ranks)
+        order = tl.where(best, -(2**31), order)
+    return ranks
+
+
+@triton.jit
 def _enlist(
     counts_ptr: tl.tensor, visits_ptr: tl.tensor, tally_ptr: tl.tensor, chosen: tl.tensor, real: tl.tensor,
-    visit: tl.tensor, tokens: tl.tensor, FIRST: tl.constexpr, N: tl.constexpr,
+    visit: tl.tensor, tokens: tl.tensor, FIRST: tl.constexpr, N: tl.constexpr, ALONE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Append the chosen visits [tokens, N] to their experts' lists, claiming room with one atomic an expert."""
+    """Append the chosen visits [tokens, N] to their experts' lists, claiming room with one atomic an expert.
+
+    A token that is ALONE in its step has no need to.
+    """
     expert = FIRST + tl.arange(0, N)
     if tally_ptr is not None:
         served = tl.sum((chosen & real).to(tl.int64), 0)
         tl.atomic_add(tally_ptr + tl.arange(0, N), served, served > 0, sem="relaxed")
     arrivals = tl.sum(chosen.to(tl.int32), 0)
-    earlier = tl.atomic_add(counts_ptr + expert, arrivals, arrivals > 0, sem="relaxed")
+    if ALONE:
+        earlier = tl.zeros_like(arrivals)
+        tl.store(counts_ptr + expert, arrivals, arrivals > 0)
+    else:
+        earlier = tl.atomic_add(counts_ptr + expert, arrivals, arrivals > 0, sem="relaxed")
     place = earlier[None, :] + tl.cumsum(chosen.to(tl.int32), 0) - 1
     tl.store(visits_ptr + expert[None, :].to(tl.int64) * tokens + place, visit, chosen)
 
@@ -205,7 +230,7 @@ def _select_kernel(
     chosen_ptr: tl.tensor, weights_ptr: tl.tensor, counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor,
     TEXT: tl.constexpr, IMAGE: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, NORM_MIN: tl.constexpr,
     SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr, HIDDEN: tl.constexpr,
-    SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, ALONE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     token, expert = (tl.program_id(0) * M + tl.arange(0, M))[:, None], tl.arange(0, N)[None, :]
@@ -245,10 +270,7 @@ def _select_kernel(
     if GROUPS > 1:
         kept = _in_best_groups(score, expert // (experts // GROUPS), SIGMOID, GROUPS, TOP_GROUPS)
         score = tl.where(kept, score, -float("inf"))
-    slot = tl.full((M, N), -1, tl.int32)
-    for rank in tl.static_range(TOP_K):
-        best = expert == tl.argmax(score, 1)[:, None]
-        slot, score = tl.where(best, rank, slot), tl.where(best, -float("inf"), score)
+    slot = _ranks(score, TOP_K)
     chosen = (slot >= 0) & live
     if NORM_MIN is not None:
         probability /= tl.maximum(tl.sum(tl.where(chosen, probability, 0.0), 1), NORM_MIN)[:, None]
@@ -265,6 +287,7 @@ def _select_kernel(
         tl.store(visits_ptr + (TEXT + shared) * tokens.to(tl.int64) + token, first_visit + TOP_K + shared, live)
         if tl.program_id(0) == 0:
             tl.store(counts_ptr + TEXT + shared, tokens)
-    _enlist(counts_ptr, visits_ptr, text_tally_ptr, chosen & ~is_image, real, visit, tokens, 0, N)
+    _enlist(counts_ptr, visits_ptr, text_tally_ptr, chosen & ~is_image, real, visit, tokens, 0, N, ALONE)
     if IMAGE:
-        _enlist(counts_ptr, visits_ptr, image_tally_ptr, chosen & is_image, real, visit, tokens, TEXT + SHARED, N)
+        of_images = chosen & is_image
+        _enlist(counts_ptr, visits_ptr, image_tally_ptr, of_images, real, visit, tokens, TEXT + SHARED, N, ALONE)
