@@ -82,11 +82,11 @@ def paged_attention_triton(q: Tensor, cache: LayerCache, sequences: Sequences, s
         attend_decodes(q, cache, out, sequences, scoring)
     if sequences.decodes == sequences.lengths.shape[0]:
         return out
-    plain = scoring.window is None and scoring.soft_cap is None and scoring.sinks is None
-    if plain and cache.tensors[0].dtype == q.dtype and hopper_attends(card_of(q.device), q.itemsize, q.shape[2]):
+    plain = scoring.soft_cap is None and cache.tensors[0].dtype == q.dtype
+    if plain and hopper_attends(card_of(q.device), q.itemsize, q.shape[2]):
         from model_executor.kernels.hopper import attention as on_hopper
 
-        on_hopper.attend_prompts(q, cache, out, sequences, scoring.scale)
+        on_hopper.attend_prompts(q, cache, out, sequences, scoring)
     else:
         attend_prompts(q, cache, out, sequences, scoring)
     return out

@@ -59,7 +59,7 @@ def table_key(operation: str, *shape: int) -> str:
 
 def hopper_attends(card: Card, itemsize: int, head_dim: int) -> bool:
     """Whether `kernels.hopper` takes the prompts' rows. Its tiles are fixed."""
-    return card.warp_groups and itemsize == 2 and head_dim in (64, 128)
+    return card.warp_groups and itemsize == 2 and head_dim in (64, 128, 256)
 
 
 def hopper_multiplies(card: Card, itemsize: int, load: float, outputs: int, inputs: int) -> bool:

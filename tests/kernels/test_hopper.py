@@ -25,13 +25,26 @@ def no_general_kernels(on, monkeypatch):
     monkeypatch.delattr(linear, "activate_triton")
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(20, 4, 128), (14, 2, 64), (2, 2, 128)])
-def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window", "sinks"),
+    [
+        (20, 4, 128, None, False),
+        (14, 2, 64, None, False),
+        (2, 2, 128, None, False),
+        (10, 2, 256, None, True),
+        (2, 2, 256, 7, False),
+        (14, 2, 64, 200, True),
+    ],
+)
+def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim, window, sinks):
     draw = random.Random(0).randint
+    scoring = {"window": window} if window else {}
+    if sinks:
+        scoring["sinks"] = on.randn(heads, scale=3)
     for count, longest in [(1, 2), (1, 129), (3, 3000), (40, 400), (250, 20)]:
         rows = [draw(2, longest) for _ in range(count)]
         spans = [(new, new + draw(0, 1) * draw(0, 700)) for new in rows]
-        arguments = problem(on, spans, heads, kv_heads, head_dim)
+        arguments = problem(on, spans, heads, kv_heads, head_dim, **scoring)
         on.assert_close(attention.paged_attention.triton(*arguments), attention.paged_attention.reference(*arguments))
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -34,38 +32,42 @@ from model_executor.kernels.hopper.rings import (
 )
 from model_executor.kernels.hopper.tickets import hand_in, next_ticket
 from model_executor.kernels.launch import launch
+from model_executor.kernels.online_softmax import LOG2_E, Scoring
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
 
-N = gl.constexpr(128)  # keys in a block
+_NO_SCORE = gl.constexpr(-1e30)  # Finite, because behind a window a row may see no key of its first block.
 
 
-def attend_prompts(q: Tensor, cache: LayerCache, out: Tensor, sequences: Sequences, scale: float) -> None:
-    """Fill the rows of `out` that belong to the sequences with more than one."""
+def attend_prompts(q: Tensor, cache: LayerCache, out: Tensor, sequences: Sequences, scoring: Scoring) -> None:
+    """Fill the rows of `out` that belong to the sequences with more than one. Scores cannot be capped."""
     (tokens, heads, head_dim), (keys, values) = q.shape, cache.tensors
     kv_heads, count = keys.shape[1], sequences.lengths.shape[0]
     group, decodes = heads // kv_heads, sequences.decodes or 0
     counts = sequences.counts if sequences.decodes is None else None
     tiles = count_tiles((tokens - decodes) * group, count - decodes, WORKERS.value * ROWS.value)
     launch(
-        _attention_kernel, (card_of(q.device).processors,), q, keys, values, out, sequences.ticket,
+        _attention_kernel, (card_of(q.device).processors,), q, keys, values, scoring.sinks, out, sequences.ticket,
         sequences.starts, sequences.lengths, cache.page_starts, cache.pages, counts,
-        decodes, count, tiles, scale * math.log2(math.e),
-        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
+        decodes, count, tiles, scoring.scale * LOG2_E.value,
+        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE, WINDOW=scoring.window,
     )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["decodes", "count", "tiles"])
 def _attention_kernel(
-    q_ptr: gl.tensor, keys_ptr: gl.tensor, values_ptr: gl.tensor, out_ptr: gl.tensor, tickets_ptr: gl.tensor,
+    q_ptr: gl.tensor, keys_ptr: gl.tensor, values_ptr: gl.tensor, sinks_ptr: gl.tensor,
+    out_ptr: gl.tensor, tickets_ptr: gl.tensor,
     starts_ptr: gl.tensor, lengths_ptr: gl.tensor, page_starts_ptr: gl.tensor, pages_ptr: gl.tensor,
     counts_ptr: gl.tensor, decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor, scale: gl.tensor,
     Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    WINDOW: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    STAGES: gl.constexpr = 512 // DIM
-    queries = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [2 * WORKERS, ROWS, DIM], operand_layout(2))
+    N: gl.constexpr = 128 if DIM <= 128 else 64  # keys in a block
+    STAGES: gl.constexpr = 2**16 // (N * DIM)
+    TILES: gl.constexpr = 2 if DIM <= 128 else 1  # whose queries are held at a time
+    queries = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [TILES * WORKERS, ROWS, DIM], operand_layout(2))
     blocks = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [STAGES, N, DIM], operand_layout(2))  # keys, values, ...
-    rings = new_orders(), new_ring(2, THREADS), queries, new_ring(STAGES, THREADS), blocks
+    rings = new_orders(), new_ring(TILES, THREADS), queries, new_ring(STAGES, THREADS), blocks
     baton = new_barriers(WORKERS, 1)  # The workers use the tensor cores by turns.
     sources = q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr
     wait(OVERLAP)
@@ -73,9 +75,9 @@ def _attention_kernel(
         decodes, count = gl.load(counts_ptr), gl.load(counts_ptr + 1)
         tiles = (gl.load(starts_ptr + count) - decodes) * GROUP // (WORKERS * ROWS) + count - decodes
     gl.warp_specialize([
-        (_work, (rings, baton, out_ptr, scale, 0, KV_HEADS, GROUP)),
-        (_work, (rings, baton, out_ptr, scale, 1, KV_HEADS, GROUP)),
-        (_load, (rings, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE)),
+        (_work, (rings, baton, sinks_ptr, out_ptr, scale, 0, KV_HEADS, GROUP, WINDOW)),
+        (_work, (rings, baton, sinks_ptr, out_ptr, scale, 1, KV_HEADS, GROUP, WINDOW)),
+        (_load, (rings, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE, WINDOW)),
     ], [4, 4], REGISTERS)  # fmt: skip
     let_next_start(OVERLAP)
 
@@ -83,10 +85,11 @@ def _attention_kernel(
 @gluon.jit
 def _load(
     rings: gl.tuple, sources: gl.tuple, decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor,
-    Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr,
+    Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
 ) -> None:  # fmt: skip
     orders, query_ring, queries, ring, blocks = rings
     q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr = sources
+    N: gl.constexpr = blocks.shape[1]
     DIM: gl.constexpr = blocks.shape[2]
     RUN: gl.constexpr = N * DIM // 8 // THREADS  # A thread copies from so many keys in a row, which share a page.
     query_layout: gl.constexpr = row_layout(1, DIM)
@@ -102,7 +105,11 @@ def _load(
         if first < rows * GROUP:
             length, pages = gl.load(lengths_ptr + sequence), pages_ptr + gl.load(page_starts_ptr + sequence)
             high = gl.minimum(length - rows + (first + WORKERS * ROWS - 1) // GROUP + 1, length)
-            send_order(orders, sent, (gl.cdiv(high, N), start, rows, first, length - rows, kv_head))
+            oldest, base = 0, 0
+            if WINDOW is not None:
+                oldest = gl.maximum(length - rows + first // GROUP + 1 - WINDOW, 0)
+                base = oldest // PAGE * PAGE
+            send_order(orders, sent, (gl.cdiv(high - base, N), start, rows, first, length - rows - base, kv_head))
             stage = claim(query_ring, sent)
             for worker in range(WORKERS):
                 packed = first + worker * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, query_layout))
@@ -110,13 +117,15 @@ def _load(
                 pointers = q_ptr + row[:, None] + gl.arange(0, DIM, gl.SliceLayout(0, query_layout))[None, :]
                 copy_rows(queries.index(stage * WORKERS + worker), pointers, (packed < rows * GROUP)[:, None])
             full_once_copied(query_ring, stage)
-            for low in range(0, high, N):
+            for low in range(base, high, N):
                 page = gl.load(pages + low // PAGE + run // PAGE, run < high - low, 0)
                 slot = (page * PAGE + run % PAGE).to(gl.int64)[:, None] + in_run[None, :]
                 slot = gl.convert_layout(gl.reshape(slot, [N]), gl.SliceLayout(1, layout), assert_trivial=True)
                 column = kv_head * DIM + gl.arange(0, DIM, gl.SliceLayout(0, layout))
-                # Slots past the end may hold another request's NaN.
-                inside = (gl.arange(0, N, gl.SliceLayout(1, layout)) < high - low)[:, None]
+                key = gl.arange(0, N, gl.SliceLayout(1, layout))[:, None]
+                inside = key < high - low  # Slots past the end may hold another request's NaN.
+                if WINDOW is not None:
+                    inside &= key >= oldest - low  # So may those behind the window.
                 for half in range(2):
                     source = (keys_ptr if half == 0 else values_ptr) + column[None, :]
                     stage = claim(ring, turn + half)
@@ -131,22 +140,26 @@ def _load(
 
 @gluon.jit
 def _weights(
-    score: gl.tensor, top: gl.tensor, seen: gl.tensor, scale: gl.tensor, EDGE: gl.constexpr
+    score: gl.tensor, top: gl.tensor, seen: gl.tensor, scale: gl.tensor, WINDOW: gl.constexpr, EDGE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """One step of the online softmax. At an EDGE a row sees only the first `seen` keys of the block."""
+    """One step of the online softmax. At an EDGE a row sees only keys of the block that come before `seen`."""
     if EDGE:
-        key = gl.arange(0, score.shape[1], gl.SliceLayout(0, score.type.layout))
-        score = gl.where(key[None, :] < seen[:, None], score, -float("inf"))
+        key = gl.arange(0, score.shape[1], gl.SliceLayout(0, score.type.layout))[None, :]
+        visible = key < seen[:, None]
+        if WINDOW is not None:
+            visible &= key >= seen[:, None] - WINDOW
+        score = gl.where(visible, score, -float("inf"))
     top = gl.maximum(top, gl.max(score, 1) * scale)
     return gl.exp2(score * scale - top[:, None]), top
 
 
 @gluon.jit
 def _work(
-    rings: gl.tuple, baton: gl.tuple, out_ptr: gl.tensor, scale: gl.tensor,
-    WORKER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+    rings: gl.tuple, baton: gl.tuple, sinks_ptr: gl.tensor, out_ptr: gl.tensor, scale: gl.tensor,
+    WORKER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
 ) -> None:  # fmt: skip
     orders, query_ring, queries, ring, blocks = rings
+    N: gl.constexpr = blocks.shape[1]
     DIM: gl.constexpr = blocks.shape[2]
     by_row: gl.constexpr = gl.SliceLayout(1, product_layout(N))
     by_output_row: gl.constexpr = gl.SliceLayout(1, product_layout(DIM))
@@ -160,14 +173,16 @@ def _work(
         first = field(order, 3) + WORKER * ROWS
         seen = before + (first + gl.arange(0, ROWS, by_row)) // GROUP + 1
         plain = gl.maximum(gl.minimum((before + first // GROUP + 1) // N, count), 1)  # blocks that every row sees
+        if WINDOW is not None:
+            plain = 1
         query_stage, key_stage = take(query_ring, taken), take(ring, turn)
         q = queries.index(query_stage * WORKERS + WORKER)
         score = warpgroup_mma(q, blocks.index(key_stage).permute((1, 0)), nothing, use_acc=False)
         release(ring, key_stage)
-        weight, top = _weights(score, gl.full([ROWS], -float("inf"), gl.float32, by_row), seen, scale, True)
+        weight, top = _weights(score, gl.full([ROWS], _NO_SCORE, gl.float32, by_row), seen, scale, WINDOW, True)
         mass, total = gl.sum(weight, 1), gl.zeros([ROWS, DIM], gl.float32, product_layout(DIM))
         weights = gl.convert_layout(weight.to(q.dtype), as_operand)
-        for EDGE in gl.static_range(2):
+        for EDGE in gl.static_range(0 if WINDOW is None else 1, 2):
             # The softmax of one block runs while the tensor cores multiply the block before it with its values.
             for block in range(plain if EDGE else 1, count if EDGE else plain):
                 key_stage, value_stage = take(ring, turn + 2 * block), take(ring, turn + 2 * block - 1)
@@ -179,7 +194,7 @@ def _work(
                 mbarrier.arrive(baton.index(1 - WORKER))
                 score = warpgroup_mma_wait(1, deps=[scoring])
                 release(ring, key_stage)
-                weight, new_top = _weights(score, top, seen - block * N, scale, EDGE)
+                weight, new_top = _weights(score, top, seen - block * N, scale, WINDOW, EDGE)
                 decay = gl.exp2(top - new_top)
                 top, mass = new_top, mass * decay + gl.sum(weight, 1)
                 # This returns at once, but ends a basic block. Within one, ptxas moves the softmax behind the wait.
@@ -194,6 +209,9 @@ def _work(
         total = warpgroup_mma(weights, blocks.index(value_stage), total)
         release(ring, value_stage)
 
+        if sinks_ptr is not None:
+            sink = gl.load(sinks_ptr + field(order, 5) * GROUP + (first + gl.arange(0, ROWS, by_row)) % GROUP)
+            mass += gl.exp2(sink.to(gl.float32) * LOG2_E - top)
         out = gl.convert_layout((total * gl.convert_layout(1 / mass, by_output_row)[:, None]).to(q.dtype), layout)
         packed = first + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
         head = ((start + packed // GROUP).to(gl.int64) * KV_HEADS + field(order, 5)) * GROUP + packed % GROUP
