@@ -119,6 +119,9 @@ def _assemble(
     elif device.type == "cpu":
         budget = min(settings.max_num_batched_tokens, max(_CPU_STEP_TOKENS, settings.max_num_seqs))
         settings = replace(settings, max_num_batched_tokens=budget)
+    if processor is not None and (span := processor.longest_whole_span()):
+        budget = max(settings.max_num_batched_tokens, span + settings.max_num_seqs)  # beside a row of every other
+        settings = replace(settings, max_num_batched_tokens=budget)
     worker = Worker(model, settings, max_length, None if ranks is None else LeadLink(ranks, settings))
     if ranks is not None:
         require_same_cache(ranks, worker.layout)

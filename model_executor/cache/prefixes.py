@@ -58,8 +58,8 @@ class PrefixCache:
             pending = awaited <= most and self._being_written(manager.pools[index], request, range(count, awaited))
         parting = count * PAGE_SIZE if self._full else 0
         keys = page_keys(request, count)
-        if len(self._full) < len(manager.kinds):
-            count = self._last_resumable(keys[:count])
+        if len(self._full) < len(manager.kinds) or request.spans:
+            count = self._last_resumable(request, keys[:count])
         if self._promised and not pending:
             pending = not self._promised.keys().isdisjoint(page_keys(request, most)[count + _WORTH_WAITING - 1 : most])
         if not count:
@@ -83,7 +83,7 @@ class PrefixCache:
         if far < before_end:
             partings = (_parting(request, other, far, before_end) for other in islice(waiting, _LOOKED_AHEAD))
             points.update(partings)
-        request.save_points = sorted(point for point in points if point > hit.position)
+        request.save_points = sorted(point for point in points if hit.position < point == request.last_cut(point))
         for point in request.save_points:
             self._promised.setdefault(_key_before(request, point), request)
 
@@ -161,8 +161,8 @@ class PrefixCache:
         ends = (pages[0], pages[-1])
         return all(pool.find(page_keys(request, page + 1)[page]) in pool.unverified for page in ends)
 
-    def _last_resumable(self, keys: list[bytes]) -> int:
-        """The most leading pages after which each window is whole, and each state was saved."""
+    def _last_resumable(self, request: Request, keys: list[bytes]) -> int:
+        """The most leading pages after which each window is whole, each state was saved, and a pass may begin."""
         manager = self._manager
         whole = [True] * (len(keys) + 1)
         for index in manager.windowed:
@@ -174,6 +174,7 @@ class PrefixCache:
                     last_gap = page
                 whole[page + 1] &= last_gap < kind.first_page((page + 1) * PAGE_SIZE)
         counts = (count for count in range(len(keys), 0, -1) if whole[count])
+        counts = (count for count in counts if request.last_cut(count * PAGE_SIZE) == count * PAGE_SIZE)
         return next((count for count in counts if manager.find_states(keys[count - 1]) is not None), 0)
 
 

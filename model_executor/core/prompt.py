@@ -29,6 +29,7 @@ class Prompt(KnownKeywords):
     image_grid_thw: Tensor | None = None
     pixel_values_videos: Tensor | None = None
     video_grid_thw: Tensor | None = None
+    image_position_ids: Tensor | None = None
 
     embeds: Tensor | None = None  # [n, hidden]: the whole prompt, or the rows for `embed_ranges`
     embed_ranges: Sequence[tuple[int, int]] | None = None  # half-open ranges of `token_ids` to replace
@@ -47,6 +48,7 @@ class Span:
     end: int
     rows: Tensor | None = None  # [end - start, hidden]
     media: Mapping[str, Tensor] | None = None  # host tensors of one image, tile or video
+    whole: bool = False  # Its tokens see each other, so neither a chunk nor a prefix hit may end among them.
 
 
 @dataclass(eq=False)
@@ -57,3 +59,7 @@ class ModelInputs:
     spans: list[Span] = field(default_factory=list)  # in order, not overlapping
     token_types: NDArray[np.int32] | None = None  # [tokens] of 0 or 1; None means all 0
     positions: NDArray[np.int32] | None = None  # [axes, tokens], as in `Batch`; None means 0, 1, 2, ...
+
+    def last_cut(self, position: int) -> int:
+        """The last position, up to this one, at which a pass may end."""
+        return next((span.start for span in self.spans if span.whole and span.start < position < span.end), position)

@@ -85,6 +85,8 @@ class Scheduler:
             if known == start + 1 and known <= request.reach:  # the usual step, which asks the cache nothing
                 chunk: Chunk[Request] | None = Chunk(request, start, known)
                 request.computed = known
+            elif request.last_cut(start + budget) == start:
+                continue  # Its next image needs more of the budget.
             else:
                 chunk = self._next_chunk(request, budget)
             if chunk is None:
@@ -106,7 +108,7 @@ class Scheduler:
             if hit.pending:
                 passed += 1
                 continue
-            if not self._start(request, hit):
+            if request.last_cut(hit.position + budget) == hit.position or not self._start(request, hit):
                 break
             started.append(request)
             chunk = self._next_chunk(request, budget)
@@ -133,6 +135,7 @@ class Scheduler:
         """Its pages may come at the cost of newer requests. None if this one had to give way."""
         start = request.computed
         end = min([request.known, start + budget, *(point for point in request.save_points if point > start)])
+        end = request.last_cut(end)
         while request in self.running and end > request.reach and not self.cache.grow(request, end):
             self.preempt_newest()
         if request not in self.running:

@@ -1,7 +1,8 @@
 """Causal grouped-query attention over the paged KV cache.
 
 The query heads that share a KV head are packed into one tile's rows, so keys and values are read once for all of
-them. Sequences of one row fill no tile, and go to `decode_attention`.
+them. Sequences of one row fill no tile, and go to `decode_attention`. The sums of a wide head do not fit in the
+registers, so several programs share its tile, each with some of the values' columns.
 """
 
 from __future__ import annotations
@@ -42,6 +43,10 @@ def paged_attention_reference(q: Tensor, cache: LayerCache, sequences: Sequences
             end = min(start + _QUERY_CHUNK, starts[index + 1])
             seen = length - (starts[index + 1] - end) - oldest
             mask = _visible(end - start, seen, scoring.window, q.device) if end - start > 1 or scoring.window else None
+            if scoring.ahead is not None:
+                later = starts[index + 1] - end
+                mask = _visible_both_ways(scoring.ahead[start:end], seen, later, scoring.window)
+                seen += later
             out[start:end] = _attend_densely(q[start:end], keys[:seen], values[:seen], mask, scoring)
     return out
 
@@ -57,6 +62,14 @@ def _visible(rows: int, keys: int, window: int | None, device: torch.device) -> 
     """[rows, keys], where the rows are the last positions."""
     back = (torch.arange(rows, device=device) + keys - rows)[:, None] - torch.arange(keys, device=device)
     return back >= 0 if window is None else (back >= 0) & (back < window)
+
+
+def _visible_both_ways(ahead: Tensor, keys: int, later: int, window: int | None) -> Tensor:
+    """The same, with `later` further keys after the last row."""
+    back = torch.arange(keys - len(ahead), keys)[:, None] - torch.arange(keys + later)
+    back = back.to(ahead.device)
+    reached = back >= -ahead[:, None]
+    return reached if window is None else reached & (back < window)
 
 
 def _attend_densely(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
@@ -82,7 +95,7 @@ def paged_attention_triton(q: Tensor, cache: LayerCache, sequences: Sequences, s
         attend_decodes(q, cache, out, sequences, scoring)
     if sequences.decodes == sequences.lengths.shape[0]:
         return out
-    plain = scoring.soft_cap is None and cache.tensors[0].dtype == q.dtype
+    plain = scoring.soft_cap is None and scoring.ahead is None and cache.tensors[0].dtype == q.dtype
     if plain and hopper_attends(card_of(q.device), q.itemsize, q.shape[2]):
         from model_executor.kernels.hopper import attention as on_hopper
 
@@ -99,7 +112,10 @@ def store_then_attend(
     qkv: Tensor, heads: int, rotation: Rotation | None, norms: HeadNorms | None,
     cache: LayerCache, sequences: Sequences, scoring: Scoring,
 ) -> Tensor:  # fmt: skip
-    """Normalise and rotate qkv [tokens, heads + 2 * kv_heads, head_dim], store its keys and values, and attend."""
+    """Normalise and rotate qkv [tokens, heads + 2 * kv_heads, head_dim], store its keys and values, and attend.
+
+    Where the values are made from the keys' heads, qkv ends with those.
+    """
     keys, values = cache.tensors
     rotate(qkv, heads, rotation, norms, CacheWrite(keys, values, cache.slots))
     return paged_attention(qkv[:, :heads], cache, sequences, scoring)
@@ -115,7 +131,7 @@ def store_and_attend_triton(
         return store_then_attend(qkv, heads, rotation, norms, cache, sequences, scoring)
     q = qkv[:, :heads]
     out = q.new_empty(q.shape)
-    attend_decodes(q, cache, out, sequences, scoring, unrotated=Unrotated(rotation, norms))
+    attend_decodes(q, cache, out, sequences, scoring, unrotated=Unrotated(rotation, norms, qkv.shape[1]))
     return out
 
 
@@ -139,26 +155,28 @@ def attend_prompts(
     counts = sequences.counts if sequences.decodes is None else None
     programs = count_tiles((tokens - decodes) * group, count - decodes, tile.m)
     launch(
-        _prompt_kernel, (kv_heads, programs), q, keys, values, scoring.sinks, out,
+        _prompt_kernel, (kv_heads * tile.splits, programs), q, keys, values, scoring.sinks, scoring.ahead, out,
         sequences.starts, sequences.lengths, cache.page_starts, cache.pages, counts,
         decodes, count, scoring.scale * LOG2_E.value,
         Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
         WINDOW=scoring.window, CAP=scoring.soft_cap,
-        M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+        M=tile.m, N=tile.n, K=tile.k, SPLITS=tile.splits, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["decodes", "count"])
 def _prompt_kernel(
-    q_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, sinks_ptr: tl.tensor, out_ptr: tl.tensor,
-    starts_ptr: tl.tensor, lengths_ptr: tl.tensor, page_starts_ptr: tl.tensor, pages_ptr: tl.tensor,
+    q_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, sinks_ptr: tl.tensor, ahead_ptr: tl.tensor,
+    out_ptr: tl.tensor, starts_ptr: tl.tensor, lengths_ptr: tl.tensor, page_starts_ptr: tl.tensor, pages_ptr: tl.tensor,
     counts_ptr: tl.tensor, decodes: tl.tensor, count: tl.tensor, scale: tl.tensor,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, CAP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     wait(OVERLAP)
-    kv_head = tl.program_id(0)
+    kv_head = tl.program_id(0) // SPLITS
+    value_column = tl.program_id(0) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]
     if counts_ptr is not None:
         decodes, count = tl.load(counts_ptr), tl.load(counts_ptr + 1)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # Late tiles see most keys and go first.
@@ -173,23 +191,27 @@ def _prompt_kernel(
     packed = first + tl.arange(0, M)
     row, head, column = packed // GROUP, kv_head * GROUP + packed % GROUP, tl.arange(0, K)[None, :]
     token, position = (start + row).to(tl.int64), length - rows + tl.minimum(row, rows - 1)
-    inside = (row < rows)[:, None] & (column < DIM)
-    q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + column, inside, 0.0)
+    live = (row < rows)[:, None]
+    q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + column, live & (column < DIM), 0.0)
 
-    total, top, mass = start_softmax(sinks_ptr, head, True, K)
+    total, top, mass = start_softmax(sinks_ptr, head, True, K // SPLITS)
     oldest, base = 0, 0
     if WINDOW is not None:
         oldest = tl.maximum(length - rows + first // GROUP + 1 - WINDOW, 0)
         base = oldest // N * N
     low = (length - rows + first // GROUP + 1) // N * N
     high = tl.minimum(length - rows + (first + M - 1) // GROUP + 1, length)
+    last = position
+    if ahead_ptr is not None:
+        last = tl.minimum(position + tl.load(ahead_ptr + token, row < rows, 0), length - 1)
+        high = tl.max(last) + 1
     total, top, mass = accumulate(
         total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, base, low, scale,
-        KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=False,
+        KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=False, value_column=value_column,
     )  # fmt: skip
     total, top, mass = accumulate(
         total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, low, high, scale,
-        KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=True,
+        KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=True, last=last, value_column=value_column,
     )  # fmt: skip
     output = token * KV_HEADS * GROUP + head
-    tl.store(out_ptr + output[:, None] * DIM + column, total / mass[:, None], inside)
+    tl.store(out_ptr + output[:, None] * DIM + value_column, total / mass[:, None], live & (value_column < DIM))

@@ -15,7 +15,7 @@ from model_executor.core.cache_spec import PAGE_SIZE
 from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, prefetch, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, start_softmax
-from model_executor.kernels.rope import HeadNorms, Rotation, load_angles, turn
+from model_executor.kernels.rope import HeadNorms, Rotation, load_angles, norm_arguments, normalized, turn
 from model_executor.kernels.tiles import Tile, attention_tile, shared_prefix_tile
 
 _FEW_SPLITS, _MAX_SPLITS = 8, 64
@@ -28,6 +28,7 @@ class Unrotated(NamedTuple):
 
     rotation: Rotation | None
     norms: HeadNorms | None
+    all_heads: int  # in a row. The values are the last.
 
 
 def attend_decodes(
@@ -64,15 +65,16 @@ def attend_decodes(
     shared_parts = None if shared is None else _attend_to_prefix(q, cache, sequences, scoring)
     in_parts = splits > 1 or shared is not None
     parts = q.new_empty(programs, heads, tile.k + 4, dtype=torch.float32) if in_parts else None
-    rotation, norms = unrotated or (None, None)
+    rotation, norms, all_heads = unrotated or (None, None, 0)
     cos, sin, interleaved = rotation or (None, None, True)
     launch(
         _decode_kernel, (kv_heads, programs), q, keys, values, scoring.sinks, out, parts,
         sequences.lengths, shared_lengths, cache.page_starts, cache.pages, counts,
-        cache.slots if unrotated else None, cos, sin, *(norms or (None, None, 0.0, 0.0)),
+        cache.slots if unrotated else None, cos, sin, *norm_arguments(norms),
         sequences.decodes or 0, budget, splits, scoring.scale * LOG2_E.value,
         Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
         WINDOW=scoring.window, CAP=scoring.soft_cap, PAIRS=0 if cos is None else cos.shape[1], INTERLEAVED=interleaved,
+        VALUES=all_heads - kv_heads, NORM_VALUES=norms is not None and norms.values,
         M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if in_parts:
@@ -94,11 +96,12 @@ def _attend_to_prefix(q: Tensor, cache: LayerCache, sequences: Sequences, scorin
     tile = shared_prefix_tile(card_of(q.device), q.itemsize, head_dim)
     assert SHARED_STEP % tile.n == 0
     parts = q.new_empty(rows, heads, _SHARED_SPLITS.value, tile.k + 4, dtype=torch.float32)
+    grid = cdiv(rows * group, tile.m), kv_heads * tile.splits, _SHARED_SPLITS.value
     launch(
-        _prefix_kernel, (cdiv(rows * group, tile.m), kv_heads, _SHARED_SPLITS.value), q, keys, values, parts,
+        _prefix_kernel, grid, q, keys, values, parts,
         *sequences.shared, cache.page_starts, cache.pages, rows, scoring.scale * LOG2_E.value,
         Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE, CAP=scoring.soft_cap,
-        M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
+        M=tile.m, N=tile.n, K=tile.k, SPLITS=tile.splits, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return parts
 
@@ -110,12 +113,12 @@ def _splits_for(decodes: tl.tensor, budget: tl.tensor, most: tl.tensor) -> tl.te
 
 @triton.jit
 def _store_part(
-    parts_ptr: tl.tensor, index: tl.tensor, live: tl.tensor, total: tl.tensor, top: tl.tensor, mass: tl.tensor
-) -> None:
-    """A part is K sums, the top score, the mass, and padding."""
-    K: tl.constexpr = total.shape[1]
+    parts_ptr: tl.tensor, index: tl.tensor, live: tl.tensor, total: tl.tensor, top: tl.tensor, mass: tl.tensor,
+    column: tl.tensor, K: tl.constexpr,
+) -> None:  # fmt: skip
+    """A part is K sums, the top score, the mass, and padding. Programs that share its columns agree on the rest."""
     part = parts_ptr + index * (K + 4)
-    tl.store(part[:, None] + tl.arange(0, K)[None, :], total, live[:, None])
+    tl.store(part[:, None] + column, total, live[:, None])
     tl.store(part + K, top, live)
     tl.store(part + K + 1, mass, live)
 
@@ -139,6 +142,7 @@ def _decode_kernel(
     decodes: tl.tensor, budget: tl.tensor, splits: tl.tensor, scale: tl.tensor,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    VALUES: tl.constexpr, NORM_VALUES: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """It reads the step's inputs before the wait: they were copied before the pass began."""
@@ -183,14 +187,14 @@ def _decode_kernel(
     q = tl.load(q_ptr + head[:, None] * DIM + column, inside, 0.0)
     if slots_ptr is not None:
         cos, sin = load_angles(cos_ptr, sin_ptr, sequence, PAIRS, K)
-        new_ptrs = q_ptr + (KV_HEADS * GROUP + kv_head) * DIM + column
-        key_row = tl.load(new_ptrs, column < DIM, 0.0)
-        value_row = tl.load(new_ptrs + STRIDE, column < DIM)
+        key_row = tl.load(q_ptr + (KV_HEADS * GROUP + kv_head) * DIM + column, column < DIM, 0.0)
+        value_row = tl.load(q_ptr + (VALUES + kv_head) * DIM + column, column < DIM, 0.0)
         q = turn(q, cos, sin, query_norm_ptr, eps, offset, column, column < DIM, DIM, INTERLEAVED).to(q.dtype)
         if (low < length) & (high == length):  # This program alone reads the new position, so it also writes it.
             turned = turn(key_row, cos, sin, key_norm_ptr, eps, offset, column, column < DIM, DIM, INTERLEAVED)
             tl.store(keys_ptr + slot * STRIDE + column, turned, column < DIM)
-            tl.store(values_ptr + slot * STRIDE + column, value_row, column < DIM)
+            new_value = normalized(value_row, eps, DIM) if NORM_VALUES else value_row
+            tl.store(values_ptr + slot * STRIDE + column, new_value, column < DIM)
             tl.debug_barrier()
 
     total, top, mass = start_softmax(sinks_ptr, head, split == 0, K)
@@ -203,7 +207,7 @@ def _decode_kernel(
     if parts_ptr is None or (counts_ptr is not None and splits == 1):
         tl.store(out_ptr + output[:, None] * DIM + column, total / mass[:, None], inside)
     else:
-        _store_part(parts_ptr, output * splits + split, member < GROUP, total, top, mass)
+        _store_part(parts_ptr, output * splits + split, member < GROUP, total, top, mass, column, K)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -212,11 +216,12 @@ def _prefix_kernel(
     shared_ptr: tl.tensor, holder_ptr: tl.tensor, page_starts_ptr: tl.tensor, pages_ptr: tl.tensor,
     rows: tl.tensor, scale: tl.tensor,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    CAP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    CAP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     wait(OVERLAP)
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    kv_head, split = tl.program_id(1) // SPLITS, tl.program_id(2)
+    value_column = tl.program_id(1) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]
     packed = tl.program_id(0) * M + tl.arange(0, M)
     row, head = (packed // GROUP).to(tl.int64), kv_head * GROUP + packed % GROUP
     live = tl.load(shared_ptr + row, row < rows, 0) > 0
@@ -229,12 +234,14 @@ def _prefix_kernel(
     q = tl.load(q_ptr + (row * Q_STRIDE + head * DIM)[:, None] + column, live[:, None] & (column < DIM), 0.0)
     share = tl.cdiv(length, _SHARED_SPLITS * N) * N
     low = split * share
-    total, top, mass = start_softmax(None, head, False, K)
+    total, top, mass = start_softmax(None, head, False, K // SPLITS)
     total, top, mass = accumulate(
         total, top, mass, q, None, keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, pages_ptr,
         0, low, tl.minimum(low + share, length), scale, KV_HEADS * DIM, DIM, PAGE, None, CAP, N, K, EDGE=False,
+        value_column=value_column,
     )  # fmt: skip
-    _store_part(parts_ptr, (row * KV_HEADS * GROUP + head) * _SHARED_SPLITS + split, live, total, top, mass)
+    part = (row * KV_HEADS * GROUP + head) * _SHARED_SPLITS + split
+    _store_part(parts_ptr, part, live, total, top, mass, value_column, K)
 
 
 @triton.jit(do_not_specialize=["budget", "splits"])

@@ -17,6 +17,7 @@ class Scoring(NamedTuple):
     window: int | None = None  # A query sees only so many positions, its own included.
     soft_cap: float | None = None  # A scaled score s becomes soft_cap * tanh(s / soft_cap).
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    ahead: Tensor | None = None  # [tokens]: a query also sees so many of the rows after it, within its own sequence
 
 
 @triton.jit
@@ -38,27 +39,33 @@ def accumulate(
     keys_ptr: tl.tensor, values_ptr: tl.tensor, pages_ptr: tl.tensor,
     oldest: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, EDGE: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, EDGE: tl.constexpr, last: tl.tensor = None, value_column: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Online softmax over keys [low, high). Without EDGE they are whole tiles, which every query may see."""
+    """Online softmax over keys [low, high). Without EDGE they are whole tiles, which every query may see.
+
+    A query sees the keys up to its `last`, by default its position. `total` may have only some `value_column`s.
+    """
     column = tl.arange(0, K)[None, :]
+    last_key = position if last is None else last
+    own_column = column if value_column is None else value_column
     for first in range(low, high, N):
         key = first + tl.arange(0, N)
-        inside = column < DIM
+        live = tl.full((N, 1), 1, tl.int1)
         if EDGE:
             page = tl.load(pages_ptr + key // PAGE, key < high, 0)
-            inside = inside & (key < high)[:, None]  # Slots past the end may hold another request's NaN.
+            live = (key < high)[:, None]  # Slots past the end may hold another request's NaN.
         else:
             page = tl.load(pages_ptr + key // PAGE)
         if WINDOW is not None:
-            inside = inside & (key >= oldest)[:, None]  # So may those behind the window.
-        offsets = (page * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE + column
-        score = tl.dot(q, tl.load(keys_ptr + offsets, inside, 0.0).to(q.dtype).T, input_precision="ieee")
+            live = live & (key >= oldest)[:, None]  # So may those behind the window.
+        rows = (page * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE
+        keys = tl.load(keys_ptr + (rows + column), live & (column < DIM), 0.0)
+        score = tl.dot(q, keys.to(q.dtype).T, input_precision="ieee")
         if CAP is not None:  # tanh(x) is 2 * sigmoid(2 * x) - 1. The score stays unscaled.
             unit = CAP * LOG2_E / scale
             score = unit * (2 * tl.sigmoid(score * (2 / unit)) - 1)
         if EDGE:
-            score = tl.where(key[None, :] <= position[:, None], score, -float("inf"))
+            score = tl.where(key[None, :] <= last_key[:, None], score, -float("inf"))
         if WINDOW is not None:  # Finite, because a row may see no key of its first tiles.
             score = tl.where(key[None, :] > position[:, None] - WINDOW, score, -1e30)
         new_top = tl.maximum(top, tl.max(score, 1) * scale)
@@ -67,6 +74,6 @@ def accumulate(
             weight = tl.where(score == -1e30, 0.0, weight)
         decay = tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weight, 1)
-        value = tl.load(values_ptr + offsets, inside, 0.0).to(q.dtype)
+        value = tl.load(values_ptr + (rows + own_column), live & (own_column < DIM), 0.0).to(q.dtype)
         total = tl.dot(weight.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
     return total, top, mass

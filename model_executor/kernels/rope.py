@@ -27,6 +27,12 @@ class HeadNorms(NamedTuple):
     key: Tensor
     eps: float
     offset: float = 0.0  # Heads are multiplied by offset + weight.
+    values: bool = False  # Each value head is normalised too, without a weight.
+
+
+def norm_arguments(norms: HeadNorms | None) -> tuple[Tensor | None, Tensor | None, float, float]:
+    """As the kernels take them. `values` is one of their constants."""
+    return (None, None, 0.0, 0.0) if norms is None else norms[:4]
 
 
 class CacheWrite(NamedTuple):
@@ -40,11 +46,14 @@ def rotate_reference(
 ) -> None:
     """Rotate the queries and keys of qkv [tokens, heads + 2 * kv_heads, head_dim] in place.
 
-    Given `cache`, the rotated keys and the values go there instead, and only the queries change.
+    Given `cache`, the rotated keys and the values go there instead, and only the queries change. The values are the
+    last heads, so they may then be those that the keys are made from.
     """
-    kv_heads = (qkv.shape[1] - heads) // 2
-    x = qkv[:, : heads + kv_heads].float()
+    kv_heads = _kv_heads(qkv, heads, cache)
+    x, values = qkv[:, : heads + kv_heads].float(), qkv[:, -kv_heads:]
     if norms is not None:
+        if norms.values:
+            values = F.rms_norm(values.float(), x.shape[-1:], eps=norms.eps)
         weight = torch.cat([norms.query.expand(heads, -1), norms.key.expand(kv_heads, -1)])
         x = F.rms_norm(x, x.shape[-1:], eps=norms.eps) * (weight.float() + norms.offset)
     if rotation is not None:
@@ -54,11 +63,16 @@ def rotate_reference(
         x = turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], dim=-1)
     if cache is None:
         qkv[:, : heads + kv_heads] = x
+        qkv[:, -kv_heads:] = values
     else:
         qkv[:, :heads] = x[:, :heads]
-        for target, rows in ((cache.keys, x[:, heads:]), (cache.values, qkv[:, heads + kv_heads :])):
+        for target, rows in ((cache.keys, x[:, heads:]), (cache.values, values)):
             # An fp8 cache saturates, as a GPU's conversion does.
             target[cache.slots] = (rows.clamp(-448, 448) if target.itemsize == 1 else rows).to(target.dtype)
+
+
+def _kv_heads(qkv: Tensor, heads: int, cache: CacheWrite | None) -> int:
+    return (qkv.shape[1] - heads) // 2 if cache is None else cache.keys.shape[1]
 
 
 def rotate_triton(
@@ -67,12 +81,14 @@ def rotate_triton(
     cos, sin, interleaved = rotation or (None, None, True)
     assert all(tensor is None or tensor.is_contiguous() for tensor in (qkv[:1], cos, sin))
     tokens, all_heads, head_dim = qkv.shape
-    kv_heads = (all_heads - heads) // 2
+    kv_heads = _kv_heads(qkv, heads, cache)
     launch(
         _rotate_kernel, (tokens, 2), qkv, cos, sin,
-        *(norms or (None, None, 0.0, 0.0)), *(cache or (None, None, None)), STRIDE=qkv.stride(0),
+        *norm_arguments(norms), *(cache or (None, None, None)), STRIDE=qkv.stride(0),
+        VALUES=all_heads - kv_heads, NORM_VALUES=norms is not None and norms.values,
         HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim, PAIRS=0 if cos is None else cos.shape[1], INTERLEAVED=interleaved,
         HEADS_BLOCK=power_of_two(heads), KV_BLOCK=power_of_two(kv_heads), DIM_BLOCK=power_of_two(head_dim),
+        num_warps=8 if head_dim > 256 else 4,
     )  # fmt: skip
 
 
@@ -142,10 +158,18 @@ def turn(
 
 
 @triton.jit
+def normalized(heads: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Without a weight. The columns past DIM are zeros."""
+    x = heads.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+
+
+@triton.jit
 def _rotate_kernel(
     qkv_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
     query_norm_ptr: tl.tensor, key_norm_ptr: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     keys_ptr: tl.tensor, values_ptr: tl.tensor, slots_ptr: tl.tensor, STRIDE: tl.constexpr,
+    VALUES: tl.constexpr, NORM_VALUES: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEADS_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -160,14 +184,18 @@ def _rotate_kernel(
         )
     else:
         key = query + HEADS * DIM
-        target = key
+        target, value_target = key, query + VALUES * DIM
+        if slots_ptr is not None or NORM_VALUES:
+            head, column = tl.arange(0, KV_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
+            index, inside = head * DIM + column, (head < KV_HEADS) & (column < DIM)
+            value = tl.load(value_target + index, inside, 0.0)
         if slots_ptr is not None:
             slot = tl.load(slots_ptr + token).to(tl.int64) * KV_HEADS * DIM
-            index = tl.arange(0, KV_BLOCK * DIM_BLOCK)
-            value = tl.load(key + KV_HEADS * DIM + index, index < KV_HEADS * DIM)
-            target = keys_ptr + slot
+            target, value_target = keys_ptr + slot, values_ptr + slot
         _rotate_heads(
             key, target, cos, sin, key_norm_ptr, eps, offset, KV_HEADS, KV_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED
         )
-        if slots_ptr is not None:
-            tl.store(values_ptr + slot + index, value, index < KV_HEADS * DIM)
+        if NORM_VALUES:
+            tl.store(value_target + index, normalized(value, eps, DIM), inside)
+        elif slots_ptr is not None:
+            tl.store(value_target + index, value, inside)

@@ -19,6 +19,7 @@ Table = dict[str, dict[str, dict[str, list]]]  # card -> operation and shape -> 
 
 #: The format of fp8 weights that meet fp8 inputs on the tensor cores, instead of being unpacked.
 NATIVE_FP8 = "native-fp8"
+_MOST_COLUMNS = 256  # of attention's sums, that the registers hold for a tile of many rows
 SHIPPED_TABLE = Path(__file__).with_name("tiles.json")
 
 
@@ -33,7 +34,7 @@ class Tile:
     stages: int
     tma: bool = False  # load weights through a tensor descriptor
     persistent: bool = False  # one program a processor, looping over tiles
-    splits: int = 1  # programs that share a tile, each with a part of the inputs
+    splits: int = 1  # programs that share a tile, each with a part of the inputs, or of attention's values
 
     def shared_memory(self, itemsize: int) -> int:
         return (self.m + self.n) * self.k * itemsize * self.stages
@@ -136,6 +137,11 @@ def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outpu
 def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode: bool, fp8: bool = False) -> Tile:
     """m query rows against n keys; k is the padded head size. Tables are for 16-bit caches: `fp8` needs more warps."""
     k = max(power_of_two(head_dim), 16)
+    measured = _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1)
+    if measured and not (decode and fp8):
+        return measured
+    if k > _MOST_COLUMNS:
+        return _wide_head_tile(card, itemsize, k, max(power_of_two(group), 16) if decode else None)
     if decode:
         rule = Tile(max(power_of_two(group), 16), 64, k, warps=4, stages=3)
     elif (128 + 16 * 6) * k * itemsize <= card.shared_memory:
@@ -147,15 +153,27 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     # Half of the stages go to the page table, which must be read before the keys and values can be.
     while (rule.m + rule.n * (rule.stages + 1)) * k * itemsize > card.shared_memory and rule.n > 16:
         rule = replace(rule, n=rule.n // 2)
-    if decode and fp8:
-        return rule
-    return _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1) or rule
+    return rule
+
+
+def _wide_head_tile(card: Card, itemsize: int, k: int, decoding_rows: int | None = None) -> Tile:
+    """With many rows, programs share the values' columns, and each computes all the scores."""
+    roomy = card.shared_memory >= 320 * k
+    if itemsize == 4:
+        return Tile(decoding_rows or 16, 16, k, warps=8, stages=1)
+    if decoding_rows:
+        return Tile(decoding_rows, 32 if roomy else 16, k, warps=4, stages=3)
+    if card.warp_groups:
+        return Tile(64, 32, k, warps=4, stages=5, splits=k // _MOST_COLUMNS)
+    return Tile(32, 32 if roomy else 16, k, warps=4, stages=3, splits=k // _MOST_COLUMNS)
 
 
 @cache
 def shared_prefix_tile(card: Card, itemsize: int, head_dim: int) -> Tile:
     """For the queries of many one-row sequences against the prefix that they share. Two programs fit a processor."""
     k = max(power_of_two(head_dim), 16)
+    if k > _MOST_COLUMNS:
+        return _wide_head_tile(card, itemsize, k)
     rule = Tile(32, 32, k, warps=4, stages=2) if itemsize == 4 else Tile(64, 64, k, warps=4, stages=5)
     while (rule.m + rule.n * (rule.stages + 1)) * k * itemsize > card.shared_memory and rule.n > 16:
         rule = replace(rule, n=rule.n // 2)

@@ -18,6 +18,7 @@ from model_executor.layers.norms import LayerNorm, OffsetRMSNorm, RMSNorm, Weigh
 from model_executor.layers.pooling import ClsPooler, Dense, LastPooler, MeanPooler, Pooler
 from model_executor.layers.positions import LearnedPositions, RotaryEmbedding, RotaryEmbeddings
 from model_executor.layers.sandwich import SandwichLayer
+from model_executor.layers.scaled_sandwich import ScaledSandwichLayer
 from model_executor.layers.vision import PatchEmbedding, VisionBlock, VisionBlocks, VisionLinear, grid_rotation
 from model_executor.weights.quantization import Packable
 from model_executor.weights.schemes import Scheme
@@ -60,6 +61,7 @@ __all__ = [
     "RotaryEmbeddings",
     "Rotation",
     "SandwichLayer",
+    "ScaledSandwichLayer",
     "Scheme",
     "Shard",
     "State",

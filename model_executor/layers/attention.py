@@ -9,6 +9,7 @@ from model_executor.core.errors import ConfigError
 from model_executor.core.model_config import ModelConfig
 from model_executor.core.registry import register_layer
 from model_executor.kernels.attention import store_and_attend
+from model_executor.kernels.norm import rms_norm
 from model_executor.kernels.online_softmax import Scoring
 from model_executor.kernels.rope import HeadNorms, Rotation
 from model_executor.layers.base import Layer, parameter
@@ -31,12 +32,14 @@ class _KeysAndValues(Layer):
         scale: float | None = None,
         window: int | None = None,
         soft_cap: float | None = None,
+        two_way_images: bool = False,
     ) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.scale = scale or head_dim**-0.5
         self.window = window
         self.soft_cap = soft_cap
+        self.two_way_images = two_way_images
 
     def cache_spec(self) -> Pages:
         return Pages((self.kv_heads, self.head_dim), count=2, window=self.window, quantizable=True)
@@ -45,7 +48,8 @@ class _KeysAndValues(Layer):
         self, qkv: Tensor, rotation: Rotation | None, batch: Batch, norms: HeadNorms | None, sinks: Tensor | None
     ) -> Tensor:
         """qkv [tokens, heads + 2 * kv_heads, head_dim], which is overwritten -> [tokens, heads * head_dim]."""
-        scoring = Scoring(self.scale, self.window, self.soft_cap, sinks)
+        ahead = _rest_of_images(batch) if self.two_way_images else None
+        scoring = Scoring(self.scale, self.window, self.soft_cap, sinks, ahead)
         heads = store_and_attend(qkv, self.heads, rotation, norms, batch.cache(self), batch.sequences, scoring)
         return heads.flatten(1)
 
@@ -65,12 +69,23 @@ class _KeysAndValues(Layer):
         return 2 * (self.heads + self.kv_heads) * self.head_dim
 
 
+def _rest_of_images(batch: Batch) -> Tensor | None:
+    """For each row, how many of its image's rows follow it. An image is a run of tokens of type 1."""
+    types = batch.token_types
+    if types is not None and _rest_of_images not in batch.memo:
+        rows = torch.arange(len(types), dtype=types.dtype, device=types.device)
+        next_text = rows.masked_fill(types != 0, len(types)).flip(0).cummin(0).values.flip(0)
+        batch.memo[_rest_of_images] = (next_text - rows - 1).clamp(min=0)
+    return batch.memo.get(_rest_of_images)
+
+
 @register_layer("paged_attention")
 class PagedAttention(_KeysAndValues):
     """Attention without weights, for a layer that makes its own queries, keys and values.
 
     Scores are `scale` times the products, by default 1 / sqrt(head_dim), and then soft_cap * tanh(score / soft_cap).
-    Given a `window`, a query sees that many positions, the last of them its own.
+    Given a `window`, a query sees that many positions, the last of them its own. With `two_way_images`, the tokens of
+    an image also see its later ones.
     """
 
     def forward(
@@ -90,7 +105,11 @@ class PagedAttention(_KeysAndValues):
 
 @register_layer("attention")
 class Attention(_KeysAndValues):
-    """`PagedAttention` between its projections. `index` is the layer's number."""
+    """`PagedAttention` between its projections. `index` is the layer's number.
+
+    `v_norm` normalises each value head, without a weight. With `keys_as_values` there is no v_proj: the values are
+    made from what k_proj gives.
+    """
 
     def __init__(
         self,
@@ -104,15 +123,21 @@ class Attention(_KeysAndValues):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,
+        v_norm: bool = False,
+        keys_as_values: bool = False,
+        two_way_images: bool = False,
     ) -> None:
         sizes = config.num_heads, config.num_kv_heads, config.head_dim
-        super().__init__(*sizes, scale=scale or config.attention_scale, window=window, soft_cap=soft_cap)
+        scale = scale or config.attention_scale
+        super().__init__(*sizes, scale=scale, window=window, soft_cap=soft_cap, two_way_images=two_way_images)
         self.index = index
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.qkv_proj = Linear(config.hidden_size, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
+        values = {} if keys_as_values else {"v_proj": keys}
+        self.qkv_proj = Linear(config.hidden_size, {"q_proj": queries, "k_proj": keys, **values}, qkv_bias)
         self.o_proj = Linear(queries, config.hidden_size, o_bias)
         self.q_norm: nn.Module | None = RMSNorm(config.head_dim, config.norm_eps) if qk_norm else None
         self.k_norm: nn.Module | None = RMSNorm(config.head_dim, config.norm_eps) if qk_norm else None
+        self.v_norm_eps = config.norm_eps if v_norm else None
         self.sinks = parameter(config.num_heads) if sinks else None
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
@@ -122,13 +147,19 @@ class Attention(_KeysAndValues):
     def normalize_and_attend(self, qkv: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         q_norm, k_norm, norms = self.q_norm, self.k_norm, None
         if isinstance(q_norm, _HeadNorm) and isinstance(k_norm, _HeadNorm) and self._fusable(q_norm, k_norm):
-            norms = HeadNorms(q_norm.weight, k_norm.weight, q_norm.eps, _FUSED_OFFSETS[type(q_norm)])
-        elif q_norm is not None or k_norm is not None:  # Any other norm cannot be fused, but must run.
-            q, k, _ = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
-            for heads, norm in ((q, q_norm), (k, k_norm)):
-                if norm is not None:
-                    heads.copy_(norm(heads))
+            offset = _FUSED_OFFSETS[type(q_norm)]
+            norms = HeadNorms(q_norm.weight, k_norm.weight, q_norm.eps, offset, self.v_norm_eps is not None)
+        elif q_norm is not None or k_norm is not None or self.v_norm_eps is not None:
+            qkv = self._normalized(qkv)
         return self.attend(qkv, rotation, batch, norms, self.sinks)
+
+    def _normalized(self, qkv: Tensor) -> Tensor:
+        """For norms that cannot be fused."""
+        q, k, v = qkv[:, : self.heads], qkv[:, self.heads : self.heads + self.kv_heads], qkv[:, -self.kv_heads :]
+        q = q if self.q_norm is None else self.q_norm(q)
+        k = k if self.k_norm is None else self.k_norm(k)
+        v = v if self.v_norm_eps is None else rms_norm(v, None, self.v_norm_eps)
+        return torch.cat([q, k, v], dim=1).to(qkv.dtype)
 
     def _fusable(self, q_norm: _HeadNorm, k_norm: _HeadNorm) -> bool:
         if type(q_norm) is not type(k_norm) or type(q_norm) not in _FUSED_OFFSETS:
@@ -137,7 +168,7 @@ class Attention(_KeysAndValues):
             raise ConfigError(
                 "Attention's q_norm and k_norm must be one head wide. For wider ones, use JointNormAttention."
             )
-        return q_norm.eps == k_norm.eps
+        return q_norm.eps == k_norm.eps and self.v_norm_eps in (None, q_norm.eps)
 
     @property
     def can_split(self) -> bool:

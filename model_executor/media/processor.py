@@ -78,6 +78,10 @@ class Processor(ABC):
     def largest_media(self, max_tokens: int) -> Span:
         """For warm-up: a span that takes as much memory to encode as any in a prompt of `max_tokens`."""
 
+    def longest_whole_span(self) -> int:
+        """The most rows of a span that is `whole`. A step's budget is raised to hold them."""
+        return 0
+
     def longest_span(self, max_tokens: int) -> int:
         """The most rows that one span can have. They stay on the device until its last chunk has run."""
         span = self.largest_media(max_tokens)

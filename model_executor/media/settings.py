@@ -33,7 +33,7 @@ _CHECKS: dict[str, Check] = {
     **dict.fromkeys(("size", "max_image_size"), _sizes),
     **dict.fromkeys(("rescale_factor", "fps"), number(0, above=True)),
     **dict.fromkeys(("min_pixels", "min_frames"), whole(0)),
-    **dict.fromkeys(("max_pixels", "max_frames", "num_frames", "max_video_tokens"), whole(1)),
+    **dict.fromkeys(("max_pixels", "max_frames", "num_frames", "max_video_tokens", "max_soft_tokens"), whole(1)),
     **dict.fromkeys(("do_rescale", "do_normalize", "do_image_splitting", "draw_on_frames"), boolean),
     **dict.fromkeys(("do_resize", "do_sample_frames", "cap_pixels_per_frame"), bool),
 }

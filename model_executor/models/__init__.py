@@ -12,6 +12,7 @@ from model_executor.models import (  # noqa: F401
     ernie4_5,
     ernie4_5_vl,
     gemma,
+    gemma4,
     glm4_moe,
     gpt_oss,
     granite_moe,
