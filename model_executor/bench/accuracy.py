@@ -37,7 +37,7 @@ SAMPLED_POSITIONS = 256  # the last so many of a prompt, and of an output
 @dataclass
 class _Sample:
     prompt: Prompt  # in the end, with the output that was fed appended
-    banned: int | None  # transformers takes every image token for a patch, so none may be generated
+    banned: list[int]  # transformers takes every such token for a part of some media, so none may be generated
     whole: bool  # whether it returns its prompt's hidden states, and so takes none of it from the prefix cache
     decoded: list[Tensor] = field(default_factory=list)
     ours: dict[str, tuple[slice, Tensor]] = field(default_factory=dict)  # phase -> positions, and our logits there
@@ -45,8 +45,8 @@ class _Sample:
     def record(self, new_ids: list[int], logits: Tensor) -> Tensor:
         if new_ids:
             self.decoded = [*self.decoded[1 - SAMPLED_POSITIONS :], logits.clone()]
-        if self.banned is not None:
-            logits[self.banned] = -torch.inf
+        for token in self.banned:
+            logits[token] = -torch.inf
         return logits
 
 
@@ -109,10 +109,12 @@ def _unpacked(model: Model, reference: Any) -> dict[str, Tensor]:
 
 def _run(runner: Runner, name: str, config: ModelConfig) -> list[_Sample]:
     work, (prompts, params) = WORKLOADS[name], requests(name, 0, config)
-    stride, patch = max(len(prompts) // SAMPLED_REQUESTS, 1), config.raw.get("image_token_id")
+    stride = max(len(prompts) // SAMPLED_REQUESTS, 1)
+    named = (config.raw.get(f"{kind}_token_id") for kind in ("image", "video", "audio"))
+    media = [token for token in named if token is not None and token < config.vocab_size]
     chosen = range(stride - 1, len(prompts), stride)
     # Of the samples with a shared prefix, one computes it again. The others read it as the timed requests do.
-    samples = {index: _Sample(prompts[index], patch, index == chosen[0] or not work.shared_tokens) for index in chosen}
+    samples = {index: _Sample(prompts[index], media, index == chosen[0] or not work.shared_tokens) for index in chosen}
     for index, sample in samples.items():
         recorded = replace(params[index], logits_processor=sample.record, seed=index)
         params[index] = replace(recorded, return_hidden_states=sample.whole)

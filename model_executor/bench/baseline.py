@@ -32,7 +32,8 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def model_inputs(model: Any, prompts: list[Prompt]) -> dict[str, Tensor]:
-    names = () if prompts[0].pixel_values is None else ("pixel_values", "image_grid_thw")
+    given = vars(prompts[0])
+    names = [name for name in ("pixel_values", "image_grid_thw", "image_position_ids") if given[name] is not None]
     pixels = {name: torch.cat([getattr(prompt, name) for prompt in prompts]) for name in names}
     return reference_inputs(model, [prompt.token_ids for prompt in prompts], pixels)
 

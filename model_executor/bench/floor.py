@@ -1,5 +1,7 @@
 """The least time that an H100 could take with evenly spread routing: decoding reads bytes, prefill computes."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import islice
@@ -23,6 +25,35 @@ _BANKS = (TextMoE, ImageMoE, RoutedExperts)
 class _Step(NamedTuple):
     prompts: list[int]  # the own lengths of those that it computes
     contexts: list[int]  # the own lengths of the requests that it decodes
+
+
+class _Paged(NamedTuple):
+    """The layers that keep one kind of pages, all together."""
+
+    query_width: int
+    row_bytes: int
+    window: float
+
+    def products(self, length: int) -> float:
+        """Of attention, for a prompt so long."""
+        return self.query_width * (length**2 - max(length - self.window, 0) ** 2)
+
+    def bytes_read(self, shared: int, contexts: list[int]) -> float:
+        own = [min(length, self.window) for length in contexts]
+        return self.row_bytes * (min(shared, self.window - min(own, default=0)) + sum(own))
+
+
+def _paged_kinds(model: Model, layout: CacheLayout) -> list[_Paged]:
+    widths: Counter[int] = Counter()
+    for index, layer in enumerate(model.layers):
+        own = model.config.for_layer(index)
+        for kind in {kind for part in layer.modules() for kind, _ in layout.layers.get(part, ())}:
+            widths[kind] += own.num_heads * own.head_dim
+    return [
+        _Paged(widths[index], kind.tensors * kind.row_bytes, kind.window or math.inf)
+        for index, kind in enumerate(layout.kinds)
+        if kind.paged
+    ]
 
 
 def expert_costs(module: nn.Module, text_rows: float, image_rows: float = 0) -> tuple[float, float]:
@@ -49,8 +80,7 @@ def floor_seconds(model: Model, work: Workload, fp8_cache: bool = False) -> floa
     head_bytes = config.vocab_size * config.hidden_size * itemsize
     dense_bytes = _bytes(model.layers) - sum(map(_bytes, banks)) + head_bytes
     layout = CacheLayout(model, model.embed_tokens.weight.dtype, fp8=fp8_cache)
-    attending = sum(any(layout.kinds[kind].paged for kind, _ in specs) for specs in layout.layers.values())
-    query_width = attending * config.num_heads * config.head_dim
+    paged = _paged_kinds(model, layout)
     tower = _tower_products(model) if work.image else 0
     image_tokens = image_size(config)[1] if work.image else 0
     has_image_bank = any(isinstance(bank, ImageMoE) for bank in model.layers.modules())
@@ -62,10 +92,11 @@ def floor_seconds(model: Model, work: Workload, fp8_cache: bool = False) -> floa
         rows = prefix + sum(prompts) + len(contexts)
         image_rows = image_tokens * len(prompts) if has_image_bank else 0
         multiplied, expert_bytes = costs(rows - image_rows, image_rows)
-        attention = query_width * (prefix**2 + sum((shared + own) ** 2 - shared**2 for own in prompts))
+        spans = [(0, prefix), *((shared, shared + own) for own in prompts)]
+        attention = sum(kind.products(end) - kind.products(start) for kind in paged for start, end in spans)
         products = rows * dense + multiplied + attention + tower * len(prompts) if prompts else 0
         seconds += max(2 * products / FLOPS, (dense_bytes + expert_bytes) / BYTES_PER_SECOND)
-        seconds += layout.bytes_per_token * (shared - prefix + sum(contexts)) / BYTES_PER_SECOND
+        seconds += sum(kind.bytes_read(shared - prefix, contexts) for kind in paged) / BYTES_PER_SECOND
         seconds += 2 * layout.state_bytes * len(contexts) / BYTES_PER_SECOND
     return seconds
 
@@ -86,5 +117,6 @@ def _bytes(module: nn.Module) -> int:
 def _tower_products(model: Model) -> float:
     """Of the vision blocks for one image. The resampler is left out."""
     vision, patches = model.config.raw["vision_config"], image_size(model.config)[0] ** 2
-    width = vision["hidden_size"]
-    return vision["depth"] * patches * width * (4 * width + 2 * vision["intermediate_size"] + 2 * patches)
+    width, depth = vision["hidden_size"], vision.get("depth") or vision["num_hidden_layers"]
+    matrices = 3 if "pooling_kernel_size" in vision else 2  # Gemma 4's MLPs are gated.
+    return depth * patches * width * (4 * width + matrices * vision["intermediate_size"] + 2 * patches)

@@ -1,5 +1,6 @@
 """The fixed work that is timed. Lengths never change; ids and pixels are fresh in each run, so no cache helps."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -83,8 +84,11 @@ def requests(name: str, repeat: int, config: ModelConfig) -> tuple[list[Prompt],
 def image_size(config: ModelConfig) -> tuple[int, int]:
     """The patches along a side of the workloads' image, and its tokens."""
     vision = config.raw.get("vision_config") or {}
+    if "pooling_kernel_size" in vision:  # Gemma 4 scales a picture to its budget of tokens.
+        tokens = math.isqrt(config.raw.get("vision_soft_tokens_per_image", 280))
+        return tokens * vision["pooling_kernel_size"], tokens**2
     if "spatial_merge_size" not in vision:
-        raise ConfigError("The image workloads are defined for ERNIE's and Qwen's vision models.")
+        raise ConfigError("The image workloads are defined for ERNIE's, Qwen's and Gemma 4's vision models.")
     side = IMAGE_PIXELS // vision["patch_size"]
     return side, (side // vision["spatial_merge_size"]) ** 2
 
@@ -92,13 +96,17 @@ def image_size(config: ModelConfig) -> tuple[int, int]:
 def _with_image(tokens: list[int], config: ModelConfig, seed: int) -> Prompt:
     import torch
 
+    from model_executor.models.gemma4.processor import patch_positions
+
     side, count = image_size(config)
     vision = config.raw["vision_config"]
-    marker = "image" if "image_start_token_id" in config.raw else "vision"
-    start, patch, end = (config.raw[f"{name}_token_id"] for name in (f"{marker}_start", "image", f"{marker}_end"))
+    markers = ("image_start", "image_end"), ("vision_start", "vision_end"), ("boi", "eoi")
+    before, after = next(pair for pair in markers if f"{pair[0]}_token_id" in config.raw)
+    start, patch, end = (config.raw[f"{name}_token_id"] for name in (before, "image", after))
     size = 3 * vision.get("temporal_patch_size", 1) * vision["patch_size"] ** 2
-    return Prompt(
-        token_ids=[*tokens[:32], start, *[patch] * count, end, *tokens[32:]],
-        pixel_values=torch.randn(side**2, size, generator=torch.Generator().manual_seed(seed)),
-        image_grid_thw=torch.tensor([[1, side, side]]),
-    )
+    ids, generator = [*tokens[:32], start, *[patch] * count, end, *tokens[32:]], torch.Generator().manual_seed(seed)
+    if "pooling_kernel_size" in vision:
+        pixels = torch.rand(1, side**2, size, generator=generator)
+        return Prompt(token_ids=ids, pixel_values=pixels, image_position_ids=patch_positions(side, side)[None])
+    pixels = torch.randn(side**2, size, generator=generator)
+    return Prompt(token_ids=ids, pixel_values=pixels, image_grid_thw=torch.tensor([[1, side, side]]))

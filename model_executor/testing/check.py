@@ -113,7 +113,7 @@ def _check(settings: Settings, prompt: Prompt, reference: Any) -> Generator[Find
     folder, config, length = Path(settings.model), run.model.config, len(run.inputs.token_ids)
     pixels = reference_pixels(folder, config.raw, prompt.images[0]) if prompt.images else {}
     if pixels:
-        yield _pixels(run.inputs, pixels["pixel_values"])
+        yield _pixels(run.inputs, pixels)
     if reference is None:
         reference = load_reference(folder, config.raw, choose_device(settings.device))
     inputs = reference_inputs(reference, [run.inputs.token_ids + run.fed], pixels)
@@ -191,7 +191,10 @@ def _warmup(runner: Runner) -> Finding:
         return Finding("warm-up", False, f"{type(error).__name__}: {error}")
 
 
-def _pixels(inputs: ModelInputs, theirs: Tensor) -> Finding:
+def _pixels(inputs: ModelInputs, tensors: Mapping[str, Tensor]) -> Finding:
+    theirs = tensors["pixel_values"]
+    if "image_position_ids" in tensors:  # Those of its padding are negative.
+        theirs = theirs[tensors["image_position_ids"][..., 0] >= 0]
     ours = torch.cat([span.media["pixel_values"].flatten() for span in inputs.spans if span.media])
     if len(ours) != theirs.numel():
         return Finding("pixels", False, f"{len(ours):,} values, but transformers has {list(theirs.shape)}")

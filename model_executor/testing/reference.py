@@ -122,7 +122,7 @@ def reference_pixels(folder: Path, raw: Mapping[str, Any], image: Image) -> dict
     else:  # Baidu's files name a class that transformers lacks, and give a `size` that it cannot use.
         cls = next(getattr(module, name) for name in module.__all__ if name.endswith("ImageProcessorPil"))
         settings = read_settings(folder, "image")
-        if cls.size and set(settings.get("size", ())) != set(cls.size):
+        if getattr(cls, "size", None) and set(settings.get("size", ())) != set(cls.size):
             settings.pop("size", None)
         processor = cls(**settings)
     return dict(processor([image], input_data_format="channels_last", return_tensors="pt"))
@@ -143,8 +143,8 @@ def reference_inputs(reference: Any, token_ids: list[Any], pixels: Mapping[str, 
 def image_tokens(raw: Mapping[str, Any]) -> tuple[list[int], int, list[int]]:
     """The marker before an image, if any, its placeholder, and the marker after it."""
     before, after = (
-        [raw[key] for key in (f"image_{side}_token_id", f"vision_{side}_token_id") if key in raw][:1]
-        for side in ("start", "end")
+        [raw[f"{name}_token_id"] for name in names if f"{name}_token_id" in raw][:1]
+        for names in (("image_start", "vision_start", "boi"), ("image_end", "vision_end", "eoi"))
     )
     if (patch := raw.get("image_token_id", raw.get("image_token_index"))) is None:
         raise CheckpointError("config.json has no image_token_id, so the check cannot place an image in its prompt.")

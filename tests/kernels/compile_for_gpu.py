@@ -2,6 +2,7 @@
 
 Run as `python compile_for_gpu.py 90` without TRITON_INTERPRET. The interpreter accepts code that the compiler rejects.
 Further arguments choose other kernels than the usual ones: a dtype for Qwen3.5's layers, or `routers` for its experts.
+`gemma4-` and the cache's dtype gives Gemma 4's.
 """
 
 import json
@@ -34,6 +35,7 @@ from model_executor.kernels import (
     router_logits,
     routing,
     sampling,
+    sandwich,
     unpack,
     vector,
 )
@@ -172,6 +174,28 @@ def launch_hybrid(dtype):
     gating.gate_heads.triton(empty(64, 1, 16, 256), heads[:, None, 20:])
 
 
+def launch_gemma4(dtype, cache_dtype):
+    """Gemma 4 26B's attention with heads of 256 and of 512, and its norms."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    ints, x, weight = empty(64, dtype=torch.int32), empty(64, 2816), empty(2816)
+    steps = [Sequences(*[ints] * 4, decodes) for decodes in (64, None)]
+    steps.append(replace(steps[0], shared=SharedPrefix(ints, ints)))
+    sliding = attention.Scoring(1.0, 1024, ahead=ints)
+    for all_heads, kv_heads, dim, scoring in [(32, 8, 256, sliding), (18, 2, 512, attention.Scoring(1.0))]:
+        qkv, cache = empty(64, all_heads, dim), empty(64, kv_heads, dim, dtype=cache_dtype)
+        kept, angles = LayerCache((cache, cache), ints, ints, ints), empty(64, dim // 2).float()
+        turning = rope.Rotation(angles, angles), rope.HeadNorms(empty(dim), empty(dim), 1e-6, values=True)
+        rope.rotate.triton(qkv, 16, *turning, rope.CacheWrite(cache, cache, ints))
+        attention.store_and_attend.triton(qkv, 16, *turning, kept, steps[0], scoring)
+        for sequences in steps[1:]:
+            attention.paged_attention.triton(qkv[:, :16], kept, sequences, scoring)
+    sandwich.before_mlps.triton(x, x, weight, weight, sandwich.ExpertInputs(weight, weight), 1e-6)
+    sandwich.after_mlps.triton(x, x, weight, empty(1), sandwich.ExpertOutput(x, weight, weight), 1e-6)
+
+
 def launch_wide_routers():
     """Of Qwen3.5 and Qwen3-Next."""
     for count, top_k, tokens in [(256, 8, 1), (256, 8, 64), (256, 8, 8192), (512, 10, 64), (512, 10, 8192)]:
@@ -219,6 +243,7 @@ def compiled_kernels():
         router_logits,
         routing,
         sampling,
+        sandwich,
         unpack,
         vector,
         hopper_attention,
@@ -260,6 +285,9 @@ if __name__ == "__main__":
             elif group == "least":
                 launch_everything(torch.bfloat16, 1)
                 launch_packed(8192, [torch.float8_e4m3fn], fp8_cache=False)
+            elif group.startswith("gemma4-"):
+                kept = getattr(torch, group.removeprefix("gemma4-"))
+                launch_gemma4(torch.bfloat16 if kept.itemsize == 1 else kept, kept)
             elif group == "routers":
                 launch_wide_routers()
             else:

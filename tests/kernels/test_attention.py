@@ -65,6 +65,26 @@ def test_heads_of_256(on):
     on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("head_dim", [512, 320])
+def test_programs_share_the_columns_of_wide_heads(on, head_dim):
+    arguments = problem(on, [(1, 70), (9, 50)], 8, 2, head_dim)
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+    q, cache, sequences, scoring = problem(on, [(1, 70), (1, 3)], 8, 2, head_dim)
+    sharing = replace(sequences, shared=SharedPrefix(on.ints([64, 0]), on.ints([0])))
+    expected = paged_attention.reference(q, cache, sequences, scoring)
+    on.assert_close(paged_attention.triton(q, cache, sharing, scoring), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 20}], ids=str)
+def test_rows_that_see_later_ones(on, options):
+    """The first run ends a prompt and the second begins one, so their counts run into each other."""
+    q, cache, sequences, scoring = problem(on, [(1, 30), (9, 40), (90, 100)], 2, 1, 16, **options)
+    ahead = on.ints([0] * 5 + [*range(8, -1, -1)] + [0] * 6 + [*range(74, -1, -1)] + [0] * 5)
+    arguments = q, cache, sequences, scoring._replace(ahead=ahead)
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
 @pytest.mark.parametrize("splits", [1, 3, 8, 9, 64])
 def test_decoding_in_any_number_of_splits(on, splits, monkeypatch):
     card = replace(decode_attention.card_of(torch.device(on.device)), processors=splits)
@@ -123,6 +143,29 @@ def test_decoding_rotates_and_stores_its_own_rows(on, head_dim, pairs, interleav
     given = qkv.clone()
     on.assert_close(store_and_attend.triton(given, 6, rotation, norms, cache, sequences, scoring), expected)
     assert torch.equal(given, qkv)  # so no kernel ran before attention's
+    for ours, theirs in zip(cache.tensors, twin.tensors, strict=True):
+        on.assert_close(ours.nan_to_num(7), theirs.nan_to_num(7))
+
+
+@pytest.mark.parametrize(("rows", "all_heads"), [(1, 10), (1, 8), (3, 10), (3, 8)])
+def test_normalised_values_which_may_be_made_from_the_keys(on, rows, all_heads):
+    _, cache, sequences, scoring = problem(on, [(rows, 20)], 6, 2, 24)
+    position = torch.arange(20 - rows, 20, device=on.device)
+    cache = cache._replace(slots=(cache.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE).int())
+    qkv, angles = on.randn(rows, all_heads, 24, scale=3), on.randn(rows, 12, dtype=torch.float32)
+    arguments = 6, Rotation(angles.cos(), angles.sin(), True), HeadNorms(on.randn(24), on.randn(24), 1e-6, values=True)
+    twin, rotated = cache._replace(tensors=tuple(each.clone() for each in cache.tensors)), qkv.clone()
+    rotate.reference(rotated, *arguments, CacheWrite(*twin.tensors, cache.slots))
+    if all_heads == 10:
+        in_place = [qkv.clone(), qkv.clone()]
+        rotate.triton(in_place[0], *arguments)
+        rotate.reference(in_place[1], *arguments)
+        on.assert_close(*in_place)
+    if rows == 1:
+        out = store_and_attend.triton(qkv, *arguments, cache, sequences, scoring)
+        on.assert_close(out, paged_attention.reference(rotated[:, :6], twin, sequences, scoring))
+    else:
+        rotate.triton(qkv, *arguments, CacheWrite(*cache.tensors, cache.slots))
     for ours, theirs in zip(cache.tensors, twin.tensors, strict=True):
         on.assert_close(ours.nan_to_num(7), theirs.nan_to_num(7))
 

@@ -35,3 +35,11 @@ def test_kernels_compile_and_fit_the_card(capability, count):
 def test_the_delta_net_and_heads_of_256_fit_every_card(capability):
     wanted = {"_prompt_kernel", "_decode_kernel", "_step_kernel", "_convolve_kernel", "_solve_kernel", "_scan_kernel"}
     assert wanted <= compile_to_fit(capability, "bfloat16", "float32", "routers")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_heads_of_512_fit_every_card(capability):
+    caches = ["bfloat16", "float32", *["float8_e4m3fn"] * (capability >= 89)]
+    wanted = {"_prompt_kernel", "_decode_kernel", "_prefix_kernel", "_before_kernel", "_after_kernel"}
+    assert wanted <= compile_to_fit(capability, *(f"gemma4-{cache}" for cache in caches))

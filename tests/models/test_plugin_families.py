@@ -1,7 +1,6 @@
 """Today's families, written as plugins, against transformers."""
 
 import ast
-import functools
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -32,26 +31,6 @@ IMAGE = 250
 PARAMS = SamplingParams(seed=1, max_new_tokens=10, ignore_eos=True, logprobs=5)
 SCORED = SamplingParams(seed=1, max_new_tokens=10, ignore_eos=True, logprobs=5, prompt_logprobs=5)
 
-SLIDING = {"head_dim": 16, "sliding_window": 20}
-MIXED = SLIDING | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]}
-MIXED |= {"num_hidden_layers": 4}
-LOCAL_ROPE = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
-GEMMA4 = MIXED | {
-    "hidden_size_per_layer_input": 0,
-    "global_head_dim": 32,
-    "final_logit_softcapping": 3.0,
-    "rope_parameters": LOCAL_ROPE
-    | {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 300.0}},
-}
-TEXT = {
-    "gemma4": ("Gemma4TextConfig", GEMMA4),
-    "gemma4-moe": (
-        "Gemma4TextConfig",
-        GEMMA4
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
-        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 24},
-    ),
-}
 CLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
 CLIP |= {"image_size": 24, "patch_size": 4}
 PIXELS = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}}
@@ -66,28 +45,14 @@ def plugins(restored_registries):  # noqa: F811
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    """checkpoint(case) -> (folder, the transformers model that wrote it)."""
-
-    @functools.cache
-    @torch.no_grad()
-    def save(case):
-        folder = tmp_path_factory.mktemp(case)
-        if case in TEXT:
-            config = getattr(transformers, TEXT[case][0])(**BASE | TEXT[case][1])
-            cls = transformers.AutoModelForCausalLM
-        else:
-            config = transformers.LlavaConfig(text_config=dict(BASE), vision_config=dict(CLIP), image_token_index=IMAGE)
-            cls = transformers.AutoModelForImageTextToText
-            CLIPImageProcessorPil(**PIXELS).save_pretrained(folder)
-        reference = randomize(cls.from_config(config, attn_implementation="eager"))
-        for name, values in reference.state_dict().items():
-            if name.endswith(("scale", "layer_scalar")):
-                values.copy_(1 + 0.3 * (torch.arange(len(values)) + len(name)).sin())
-        reference.save_pretrained(folder)
-        return folder, reference
-
-    return save
+def llava(tmp_path_factory):
+    """A folder, and the transformers model that wrote it."""
+    folder = tmp_path_factory.mktemp("llava")
+    config = transformers.LlavaConfig(text_config=dict(BASE), vision_config=dict(CLIP), image_token_index=IMAGE)
+    reference = randomize(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    reference.save_pretrained(folder)
+    CLIPImageProcessorPil(**PIXELS).save_pretrained(folder)
+    return folder, reference
 
 
 @pytest.mark.parametrize("path", [*SOURCES, Path(plugin_models.__file__)], ids=lambda path: path.stem)
@@ -101,30 +66,6 @@ def test_a_plugin_uses_public_names_alone(path):
             assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and node.attr != "__init__":
             assert f"def {node.attr}(" in path.read_text()
-
-
-@pytest.mark.parametrize("case", TEXT)
-def test_chunked_and_from_the_prefix_cache(case, checkpoint, start, device):
-    folder, reference = checkpoint(case)
-    runner, prefix = start(folder, device=device, max_num_batched_tokens=23, warmup=True), token_ids(70)
-    first = runner.generate([token_ids(1), token_ids(17), prefix], SCORED)
-    again = runner.generate(prefix + token_ids(9), PARAMS)
-    assert again[0].cached_tokens == 64
-    for result in first + again:
-        assert_matches(result, reference)
-
-
-@pytest.mark.parametrize(
-    "case, change",
-    [
-        ("gemma4", {"rope_parameters": LOCAL_ROPE | {"full_attention": {"rope_type": "default", "rope_theta": 300.0}}}),
-    ],
-)
-def test_each_option_matters_to_these_weights(case, change, checkpoint, start, tmp_path):
-    folder, reference = checkpoint(case)
-    (result,) = start(copy_of(folder, tmp_path, **change)).generate(token_ids(70), SCORED)
-    with pytest.raises(AssertionError):
-        assert_matches(result, reference, tolerance=1e-2)
 
 
 def picture(width, height):
@@ -148,8 +89,8 @@ def assert_matches_with_images(result, reference):
         assert_rows_match(result.prompt_logprobs[1:], prompt[1:], expected[: len(prompt) - 1], 1e-3)
 
 
-def test_images_in_chunks_beside_text_and_from_the_prefix_cache(checkpoint, start, device):
-    folder, reference = checkpoint("llava")
+def test_images_in_chunks_beside_text_and_from_the_prefix_cache(llava, start, device):
+    folder, reference = llava
     runner = start(folder, device=device, max_num_batched_tokens=19, warmup=True)
     text, cold = runner.generate([token_ids(9), Prompt(token_ids=WITH_IMAGES, images=IMAGES)], SCORED)
     assert_matches(text, reference)
@@ -171,29 +112,24 @@ def test_images_in_chunks_beside_text_and_from_the_prefix_cache(checkpoint, star
         ({"images": IMAGES, "videos": [IMAGES]}, "no videos"),
     ],
 )
-def test_bad_media_is_refused(fields, message, checkpoint, start):
+def test_bad_media_is_refused(fields, message, llava, start):
     with pytest.raises(RequestError, match=message):
-        start(checkpoint("llava")[0]).generate(Prompt(token_ids=WITH_IMAGES, **fields), PARAMS)
+        start(llava[0]).generate(Prompt(token_ids=WITH_IMAGES, **fields), PARAMS)
 
 
-@pytest.mark.parametrize("case", ["gemma4-moe", "llava"])
-def test_check_passes_with_fewer_layers(case, checkpoint):
-    findings = check_model(checkpoint(case)[0], weights="random", num_layers=2, device="cpu")
+def test_check_passes_with_fewer_layers(llava):
+    findings = check_model(llava[0], weights="random", num_layers=2, device="cpu")
     assert {"layer 1", "logits", "decoding"} <= {finding.place for finding in findings}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["gemma4-moe", "llava"])
-def test_two_ranks(case, checkpoint, start):
-    folder, reference = checkpoint(case)
+def test_two_ranks(llava, start):
+    folder, reference = llava
     share = build_model(Settings(str(folder)), Checkpoint(str(folder)), Shard(1, 2))
     assert len(share.embed_tokens.weight) == 128
     assert share.layers[0].self_attn.o_proj.weight.shape[1] == 2 * share.config.head_dim
     runner = start(folder, tensor_parallel=2, plugins=PLUGINS, max_num_batched_tokens=23)
-    if case in TEXT:
-        assert_matches(runner.generate(token_ids(50), SCORED)[0], reference)
-    else:
-        assert_matches_with_images(runner.generate(Prompt(token_ids=WITH_IMAGES, images=IMAGES), SCORED)[0], reference)
+    assert_matches_with_images(runner.generate(Prompt(token_ids=WITH_IMAGES, images=IMAGES), SCORED)[0], reference)
 
 
 def test_a_wider_residual_stream_keeps_the_vocabulary_split(saved, start, tmp_path, device):
