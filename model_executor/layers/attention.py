@@ -150,10 +150,10 @@ class Attention(_KeysAndValues):
             offset = _FUSED_OFFSETS[type(q_norm)]
             norms = HeadNorms(q_norm.weight, k_norm.weight, q_norm.eps, offset, self.v_norm_eps is not None)
         elif q_norm is not None or k_norm is not None or self.v_norm_eps is not None:
-            qkv = self._normalized(qkv)
+            qkv = self._with_unfused_norms(qkv)
         return self.attend(qkv, rotation, batch, norms, self.sinks)
 
-    def _normalized(self, qkv: Tensor) -> Tensor:
+    def _with_unfused_norms(self, qkv: Tensor) -> Tensor:
         """For norms that cannot be fused."""
         q, k, v = qkv[:, : self.heads], qkv[:, self.heads : self.heads + self.kv_heads], qkv[:, -self.kv_heads :]
         q = q if self.q_norm is None else self.q_norm(q)

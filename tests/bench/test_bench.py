@@ -233,6 +233,7 @@ def test_floors_equal_those_worked_out_separately(shape, workload, worked_out):
     [
         ("ernie-4.5-21b-a3b", "agents", 2.05),
         ("ernie-4.5-21b-a3b", "clients16", 4.2),
+        ("gemma-4-26b-a4b", "single", 1.33),
         ("qwen3-8b-awq", "single", 0.84),
         ("qwen3-8b-awq", "prefill", 1.31),
         ("qwen3-0.6b", "first-token", 0.016),

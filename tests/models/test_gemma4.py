@@ -90,6 +90,7 @@ def test_a_prompt_waits_for_a_step_with_room_for_its_first_image(checkpoint, sta
         assert_matches(result, reference, IMAGES[:1])
 
 
+@pytest.mark.slow
 def test_after_preemption(checkpoint, start):
     folder, reference = checkpoint()
     runner = start(folder, kv_cache_tokens=160, max_num_batched_tokens=32)
@@ -177,7 +178,7 @@ def test_a_chat_gets_markers_around_its_image_and_a_typed_placeholder_is_text(ch
 
 
 @pytest.mark.parametrize(
-    "shape, parameters, buffers", [("gemma-4-26b-a4b", 25_805_933_872, 2334), ("gemma-4-31b", 31_273_086_512, 2364)]
+    "shape, parameters, buffers", [("gemma-4-26b-a4b", 25_805_933_872, 2334), slow("gemma-4-31b", 31_273_086_512, 2364)]
 )
 def test_transformers_tensors_fill_the_full_size(shape, parameters, buffers):
     settings = load_settings(ROOT / "configs" / "shapes" / f"{shape}.yaml", {})

@@ -65,7 +65,8 @@ class Gemma4Processor(Processor):
             images.append(self._from_image(source))
             room.take(len(images[-1]["pixel_values"]) / self.pool**2)
         ids = self._with_markers(prompt, list(self.read_token_ids(prompt, add_special_tokens)), len(images))
-        grids = [(1, *(image["grid"] // self.pool).tolist()) for image in images]
+        sides = [(image["grid"] // self.pool).tolist() for image in images]
+        grids = [(1, rows, columns) for rows, columns in sides]
         inputs = lay_out(prompt, ids, Placeholders("image", "<|image|>", self.config["image_token_id"], images, grids))
         return self._seen_both_ways(inputs) if self.two_way and images else inputs
 
@@ -112,8 +113,9 @@ class Gemma4Processor(Processor):
         # Slow to import. By its full path, since transformers 5.17 asks for torchvision when it is taken from the top.
         from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
-        sizes = {"patch_size": self.side, "pooling_kernel_size": self.pool, "max_soft_tokens": self.budget}
-        return Gemma4ImageProcessorPil(**sizes | {k: v for k, v in self.settings.items() if k in _PIXEL_SETTINGS})
+        settings = {key: self.settings[key] for key in _PIXEL_SETTINGS if key in self.settings}
+        settings |= {"patch_size": self.side, "pooling_kernel_size": self.pool, "max_soft_tokens": self.budget}
+        return Gemma4ImageProcessorPil(**settings)
 
     def _from_image(self, source: object) -> Media:
         image = self.read_image(source)
