@@ -96,6 +96,8 @@ def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Te
         scales = random(*weight.scales.shape).float() / 100
         if weight.format == "mxfp4":
             scales = torch.full_like(scales, 120, dtype=torch.uint8)
+        elif weight.format == "nvfp4":
+            scales = torch.full_like(scales, 0x3838, dtype=torch.int16)  # Scales of 1, and a factor of 4e-5.
         return replace(weight, data=data, scales=scales)
 
     bank = moe.experts.tensors()

@@ -218,7 +218,7 @@ class Settings:
     expert_parallel: bool = option(_switch, False, "Give each of them whole experts, not a slice of every expert.")
     rank_timeout: int = option(_count, 120, "Seconds after which one of them that does not answer counts as hung.")
     quantization: Mapping[str, str] = option(
-        _quantization, dict, "int8, int4, fp8 or mxfp4 for all weights, or by part, as {text_experts: int4}."
+        _quantization, dict, "int8, int4, fp8, mxfp4 or nvfp4 for all weights, or by part, as {text_experts: int4}."
     )
     plugins: tuple[str, ...] = option(_plugins, (), "Modules or files to import, which register models and layers.")
     layers: Mapping[str, str] = option(_layers, dict, "Registered layers to swap, as {rms_norm: my_norm}.")

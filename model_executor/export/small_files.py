@@ -16,6 +16,7 @@ from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.generation_config import GENERATION_CONFIG
 from model_executor.loaders.hub import SMALL_FILES
 from model_executor.loaders.manifest import MANIFEST, SAMPLING_SECTION
+from model_executor.loaders.quantized_formats.modelopt import MODELOPT_CONFIG
 from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.loaders.weight_files import NAMED_WEIGHTS
 from model_executor.models import Model
@@ -63,7 +64,7 @@ def _copy(checkpoint: Checkpoint, target: Path) -> None:
         if isinstance(module, dict):
             paths.add(path_inside(source, module.get("path") or ".", "modules.json") / "config.json")
     for path in paths:
-        if path.is_file() and ".safetensors" not in path.name and path.name != MANIFEST:
+        if path.is_file() and ".safetensors" not in path.name and path.name not in (MANIFEST, MODELOPT_CONFIG):
             copy = target / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)

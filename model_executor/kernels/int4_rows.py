@@ -32,6 +32,29 @@ def eight_inputs(x_ptrs: tl.tensor, column: tl.tensor, INPUTS: tl.constexpr) -> 
 
 
 @triton.jit
+def load_units(
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor,
+    UNITS: tl.constexpr, PER_SCALE: tl.constexpr, SCALES: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Reads whole rows of UNITS times four words and of SCALES scales, and then waits for the kernel's input.
+
+    For each AT_ONCE units, it gives their words [rows, 4 * AT_ONCE] and then their scales [rows * AT_ONCE].
+    """
+    words_ptrs = data_ptr.to(tl.pointer_type(tl.int32)) + row[:, None] * (4 * UNITS)
+    blocks = ()  # type: tuple
+    for first in tl.static_range(0, UNITS, AT_ONCE):
+        word = 4 * first + tl.arange(0, 4 * AT_ONCE)[None, :]
+        words = tl.load(words_ptrs + word, word < 4 * UNITS, 0, eviction_policy="evict_first")
+        group = tl.minimum(first + tl.arange(0, AT_ONCE), UNITS - 1) // PER_SCALE
+        # Flat, it gets the words' threads.
+        place = tl.reshape(row[:, None] * SCALES + group[None, :], (row.shape[0] * AT_ONCE,))
+        blocks = blocks + (words, tl.load(scales_ptr + place))
+    wait(OVERLAP)
+    let_next_start(OVERLAP)
+    return blocks
+
+
+@triton.jit
 def _masked(bits: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     """The linear range of a float32 ends after six nibbles."""
     return (bits & (15 << 4 * PLACE)).to(tl.float32, bitcast=True)
@@ -51,16 +74,7 @@ def dot_int4_rows(
     IN_GROUP: tl.constexpr = GROUP // 32
     UNITS: tl.constexpr = GROUPS * IN_GROUP
     AT_ONCE: tl.constexpr = K // 32
-    words_ptrs = data_ptr.to(tl.pointer_type(tl.int32)) + row[:, None] * (4 * UNITS)
-    blocks = ()  # type: tuple
-    for first in tl.static_range(0, UNITS, AT_ONCE):
-        word = 4 * first + tl.arange(0, 4 * AT_ONCE)[None, :]
-        words = tl.load(words_ptrs + word, word < 4 * UNITS, 0, eviction_policy="evict_first")
-        group = tl.minimum(first + tl.arange(0, AT_ONCE), UNITS - 1) // IN_GROUP
-        place = tl.reshape(row[:, None] * GROUPS + group[None, :], (N * AT_ONCE,))  # Flat, it gets the words' threads.
-        blocks = blocks + (words, tl.load(scales_ptr + place))
-    wait(OVERLAP)
-    let_next_start(OVERLAP)
+    blocks = load_units(data_ptr, scales_ptr, row, UNITS, IN_GROUP, GROUPS, AT_ONCE, OVERLAP)
     product = tl.zeros((N, AT_ONCE), tl.float32)
     for first in tl.static_range(0, UNITS, AT_ONCE):
         words = quarters(tl.reshape(blocks[first // AT_ONCE * 2], (N, AT_ONCE, 4)))

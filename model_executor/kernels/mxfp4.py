@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from model_executor.kernels.backend import constant, let_next_start, tl, triton, wait
-from model_executor.kernels.int4_rows import eight_inputs, quarters
+from model_executor.kernels.backend import constant, tl, triton
+from model_executor.kernels.int4_rows import eight_inputs, load_units, quarters
 
 GROUP = 32
 _GROUP = constant(GROUP)
@@ -79,16 +79,7 @@ def dot_mxfp4_rows(
     N: tl.constexpr = row.shape[0]
     GROUPS: tl.constexpr = (INPUTS + _GROUP - 1) // _GROUP
     AT_ONCE: tl.constexpr = K // _GROUP
-    words_ptrs = data_ptr.to(tl.pointer_type(tl.int32)) + row[:, None] * (4 * GROUPS)
-    blocks = ()  # type: tuple
-    for first in tl.static_range(0, GROUPS, AT_ONCE):
-        word = 4 * first + tl.arange(0, 4 * AT_ONCE)[None, :]
-        words = tl.load(words_ptrs + word, word < 4 * GROUPS, 0, eviction_policy="evict_first")
-        group = tl.minimum(first + tl.arange(0, AT_ONCE), GROUPS - 1)
-        place = tl.reshape(row[:, None] * GROUPS + group[None, :], (N * AT_ONCE,))
-        blocks = blocks + (words, tl.load(scales_ptr + place))
-    wait(OVERLAP)
-    let_next_start(OVERLAP)
+    blocks = load_units(data_ptr, scales_ptr, row, GROUPS, 1, GROUPS, AT_ONCE, OVERLAP)
     product = tl.zeros((N, AT_ONCE), tl.float32)
     for first in tl.static_range(0, GROUPS, AT_ONCE):
         words = quarters(tl.reshape(blocks[first // AT_ONCE * 2], (N, AT_ONCE, 4)))

@@ -10,10 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model_executor.kernels import nvfp4
 from model_executor.kernels.backend import tl, triton
 from model_executor.kernels.mxfp4 import dot_mxfp4, load_mxfp4, mxfp4_values
+from model_executor.kernels.nvfp4 import dot_nvfp4, finish_nvfp4, load_factors, load_nvfp4
 
 FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.uint8: "int4"}
+_FOUR_BIT_FLOATS = {torch.uint8: "mxfp4", torch.int16: "nvfp4"}  # by the dtype of the scales
 GROUPS = (32, 64, 128)  # the group sizes that the kernels take
 
 
@@ -25,10 +28,11 @@ class Packed:
     padded to full size: byte j of a group holds its weight j in the low half and its weight j + group / 2 in the high
     half. Its zero, 0 to 15, replaces the four lowest bits of the scale, so that a kernel gets both with one load.
     Scales that are bytes make it mxfp4 instead, whose groups of 32 are padded too: see `kernels.mxfp4`.
+    Scales of int16 make it nvfp4, whose groups are the units of `kernels.nvfp4`.
     """
 
     data: Tensor
-    scales: Tensor  # [..., outputs, groups], float32 except in mxfp4
+    scales: Tensor  # [..., outputs, groups], float32 except in mxfp4 and nvfp4
     inputs: int
     group: int | None = None
 
@@ -41,9 +45,15 @@ class Packed:
         marked = scales.float().contiguous().view(torch.int32) & -16 | zeros.int()
         return cls((low | high << 4).flatten(-2), marked.view(torch.float32), inputs, group)
 
+    @classmethod
+    def from_nvfp4(cls, pairs: Tensor, scales: Tensor, factors: Tensor, inputs: int) -> Packed:
+        """As published: bytes of two values, E4M3 `scales` for each 16, and float32 `factors` for rows or for all."""
+        by_unit = F.pad(scales.view(torch.uint8), (0, scales.shape[-1] % 2)).contiguous().view(torch.int16)
+        return cls(nvfp4.arranged(pairs), nvfp4.with_factors(by_unit, factors), inputs, nvfp4.UNIT)
+
     @property
     def format(self) -> str:
-        return "mxfp4" if self.scales.dtype == torch.uint8 else FORMATS[self.data.dtype]
+        return _FOUR_BIT_FLOATS.get(self.scales.dtype) or FORMATS[self.data.dtype]
 
     @property
     def per_byte(self) -> int:
@@ -57,6 +67,17 @@ class Packed:
         """Apply to data and scales alike something that leaves the last axis alone."""
         return replace(self, data=change(self.data), scales=change(self.scales))
 
+    def map_inputs(self, change: Callable[[Tensor, int], Tensor], inputs: int) -> Packed:
+        """Cut the last axis between groups, to `inputs`. `change` is told how many inputs an element stands for."""
+        data = change(self.data, self.per_byte)
+        if self.group is None:
+            return Packed(data, _for_rows_of(data, self.scales), inputs)
+        if self.format != "nvfp4":
+            return Packed(data, change(self.scales, self.group), inputs, self.group)
+        by_unit, factors = nvfp4.without_factors(self.scales)
+        scales = nvfp4.with_factors(change(by_unit, self.group), _for_rows_of(data, factors))
+        return Packed(data, scales, inputs, self.group)
+
     def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> Packed:
         return self.map(lambda tensor: tensor[index])
 
@@ -66,6 +87,8 @@ class Packed:
     def unpack(self, dtype: torch.dtype) -> Tensor:
         if self.format == "mxfp4":
             return mxfp4_values(self.data, self.scales)[..., : self.inputs].to(dtype)
+        if self.format == "nvfp4":
+            return nvfp4.nvfp4_values(self.data, self.scales)[..., : self.inputs].to(dtype)
         scales = self.scales
         groups = scales.shape[-1]
         if self.format == "int4":
@@ -91,6 +114,12 @@ def storage(weight: Weight) -> tuple[Tensor, Tensor | None, str | None, int | No
     kind = weight.format
     data = weight.data.view(torch.int8) if kind == "fp8" else weight.data
     return data, weight.scales, kind, weight.group
+
+
+def _for_rows_of(data: Tensor, by_row: Tensor) -> Tensor:
+    """Where each row has been cut into several, every piece has the row's value."""
+    pieces = by_row if data.dim() == by_row.dim() else by_row[..., None]
+    return pieces.expand(*data.shape[:-1], 1)
 
 
 def _fp8_values(data: Tensor) -> Tensor:
@@ -168,7 +197,7 @@ def packed_product(
 
     The weights are the left operand, because that one may stay in the registers where it was unpacked.
     """
-    K: tl.constexpr = 128 if GROUP is None or FORMAT == "mxfp4" else GROUP
+    K: tl.constexpr = 128 if GROUP is None or FORMAT == "mxfp4" or FORMAT == "nvfp4" else GROUP
     STEPS: tl.constexpr = (INPUTS + K - 1) // K
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     product = tl.zeros((weight_row.shape[0], x_ptrs.shape[0]), tl.float32)
@@ -180,6 +209,9 @@ def packed_product(
         if FORMAT == "mxfp4":
             pairs, scales = load_mxfp4(data_ptr, scales_ptr, weight_row, step, INPUTS, K)
             product = dot_mxfp4(pairs, scales, _columns(x_ptrs, live, step * K, INPUTS, K), product)
+        elif FORMAT == "nvfp4":
+            words, scales = load_nvfp4(data_ptr, scales_ptr, weight_row, step, INPUTS, K)
+            product = dot_nvfp4(words, scales, _columns(x_ptrs, live, step * K, INPUTS, K), product)
         elif FORMAT == "int4":
             pairs = tl.load(data_ptr + (weight_row[:, None] * STEPS + step) * (K // 2) + tl.arange(0, K // 2)[None, :])
             low, high = unpack_pairs(pairs, scale, DTYPE)
@@ -196,4 +228,6 @@ def packed_product(
             product = tl.dot(weight, _columns(x_ptrs, live, step * K, INPUTS, K), product, input_precision="ieee")
     if GROUP is None:
         product *= tl.load(scales_ptr + weight_row)[:, None]
+    if FORMAT == "nvfp4":
+        product = finish_nvfp4(product, load_factors(scales_ptr, weight_row, INPUTS), DTYPE)
     return product.T

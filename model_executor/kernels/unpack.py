@@ -8,6 +8,7 @@ from torch import Tensor
 from model_executor.kernels.backend import cdiv, let_next_start, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.mxfp4 import unpack_mxfp4
+from model_executor.kernels.nvfp4 import load_factors, load_nvfp4, unpack_nvfp4
 from model_executor.kernels.packed import Packed, storage, unpack_bytes, unpack_pairs
 
 _ROWS = 32
@@ -17,7 +18,7 @@ def unpacked(weight: Packed, dtype: torch.dtype) -> Tensor:
     """As `weight.unpack(dtype)`."""
     out = weight.data.new_empty(weight.shape, dtype=dtype)
     rows = out.numel() // weight.inputs
-    size = weight.group or 128
+    size = 128 if weight.group is None or weight.format == "nvfp4" else weight.group
     grid = (cdiv(rows, _ROWS) * cdiv(weight.inputs, size),)
     launch(_unpack_kernel, grid, out, *storage(weight), ROWS=rows, INPUTS=weight.inputs, SIZE=size, N=_ROWS)
     return out
@@ -28,17 +29,25 @@ def _unpack_kernel(
     out_ptr: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, FORMAT: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, SIZE: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One group of N rows."""
+    """SIZE inputs of N rows: one group, except in nvfp4."""
     GROUPS: tl.constexpr = (INPUTS + SIZE - 1) // SIZE
     group = tl.program_id(0) % GROUPS
-    row = tl.minimum(tl.program_id(0) // GROUPS * N + tl.arange(0, N), ROWS - 1).to(tl.int64)[:, None]
-    scale = tl.load(scales_ptr + (row if GROUP is None else row * GROUPS + group))
+    rows = tl.minimum(tl.program_id(0) // GROUPS * N + tl.arange(0, N), ROWS - 1).to(tl.int64)
+    row = rows[:, None]
+    if FORMAT != "nvfp4":
+        scale = tl.load(scales_ptr + (row if GROUP is None else row * GROUPS + group))
     out_ptrs = out_ptr + row * INPUTS
     if FORMAT == "mxfp4":
         column = group * SIZE + tl.arange(0, SIZE)[None, :]
         pairs = tl.load(data_ptr + (row * GROUPS + group) * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :])
         wait(OVERLAP)
         tl.store(out_ptrs + column, unpack_mxfp4(pairs, scale), column < INPUTS)
+    elif FORMAT == "nvfp4":
+        column = group * SIZE + tl.arange(0, SIZE)[None, :]
+        words, scales = load_nvfp4(data_ptr, scales_ptr, rows, group, INPUTS, SIZE)
+        weights = unpack_nvfp4(words, scales, load_factors(scales_ptr, rows, INPUTS)[:, None, None])
+        wait(OVERLAP)
+        tl.store(out_ptrs + column, weights, column < INPUTS)
     elif FORMAT == "int4":
         byte = tl.arange(0, SIZE // 2)[None, :]
         column = group * SIZE + byte

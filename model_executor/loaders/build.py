@@ -16,7 +16,7 @@ from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
 from model_executor.loaders.as_trained import as_published
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.loaders.exported import load_exported, restore_layouts
+from model_executor.loaders.exported import load_exported, map_exported, restore_layouts
 from model_executor.loaders.load import load_weights, randomize_weights
 from model_executor.loaders.manifest import Manifest
 from model_executor.loaders.plugins import import_plugins
@@ -25,6 +25,7 @@ from model_executor.loaders.quantized_formats import read_format, refuse_undecla
 from model_executor.loaders.quantized_formats.base import Format
 from model_executor.loaders.room import room_for_weights
 from model_executor.loaders.sentence_transformers import read_pooling_config
+from model_executor.loaders.share import load_share
 from model_executor.loaders.tensors import SafetensorsSource, StateDictSource, TensorSource
 from model_executor.models import CausalLM, Model, ModelConfig
 from model_executor.models.config import text_fields
@@ -89,8 +90,6 @@ def build_model(
     if settings.fp8_cache and not config.causal:
         raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
     if shard is not None:
-        if checkpoint.manifest is not None:
-            raise ConfigError("An export cannot be split. Set tensor_parallel to 1, or load the original checkpoint.")
         model.split(shard)
     if checkpoint.manifest is not None:
         restore_layouts(model, checkpoint.manifest)
@@ -98,8 +97,8 @@ def build_model(
         quantize_layers(model.layers, settings.quantization)
     else:
         lay_out_by_config(model, model.layers, form, settings.quantization)
-        if shard is not None:
-            require_whole_groups(model.layers)
+    if shard is not None and (form or checkpoint.manifest):
+        require_whole_groups(model.layers)
     return model.eval()
 
 
@@ -158,7 +157,7 @@ def _fill(
         randomize_weights(model.pooling.dense, device)
         return
     if checkpoint.manifest is not None and state_dict is None:
-        return _fill_from_export(model, checkpoint.manifest, checkpoint.tensors(), device)
+        return _fill_from_export(model, settings, checkpoint, checkpoint.manifest, device)
     stored = as_published(checkpoint.tensors() if state_dict is None else StateDictSource(state_dict), model)
     if model.implementation == "transformers":
         return _fill_through_transformers(model, stored, device, callers=state_dict is not None)
@@ -196,13 +195,21 @@ def _fill_through_transformers(
         _fill_pooling(model, device)
 
 
-def _fill_from_export(model: Model, manifest: Manifest, source: TensorSource, device: torch.device) -> None:
-    if manifest.tied_head and isinstance(model, CausalLM):
-        model.tie_head()
+def _fill_from_export(
+    model: Model, settings: Settings, checkpoint: Checkpoint, manifest: Manifest, device: torch.device
+) -> None:
+    whole = model if settings.tensor_parallel == 1 else build_model(settings, checkpoint)
+    for each in {model, whole}:
+        if manifest.tied_head and isinstance(each, CausalLM):
+            each.tie_head()
     parts = {"generate": r"^lm_head\.", "embed": r"^pooling\."}  # The runner may do less than the export can.
     unused = tuple(pattern for task, pattern in parts.items() if task not in model.tasks)
     dtypes = getattr(torch, manifest.settings.dtype, None), model.embed_tokens.weight.dtype
-    load_exported(model, source, unused, dtypes, device)
+    if whole is model:
+        load_exported(model, checkpoint.tensors(), unused, dtypes, device)
+    else:
+        map_exported(whole, checkpoint.tensors(), unused, dtypes)
+        load_share(model, whole, device)
 
 
 def _choose_tasks(model: Model, architectures: list[Any], runner: str) -> None:

@@ -15,6 +15,7 @@ from model_executor.loaders.generation_config import GENERATION_CONFIG, read_gen
 from model_executor.loaders.hub import PROCESSOR_FILES, HubRepo
 from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.overrides import with_overrides
+from model_executor.loaders.quantized_formats.modelopt import with_modelopt_config
 from model_executor.loaders.tensors import SafetensorsSource
 from model_executor.loaders.weight_files import (
     INDEX,
@@ -46,7 +47,7 @@ class Checkpoint:
         if not stored:
             refuse_adapter(model, self._files())
             raise CheckpointError(f"{self.folder / 'config.json'} is missing or empty. Is this a model's folder?")
-        self.config = with_architectures(with_overrides(stored, overrides or {}))
+        self.config = with_architectures(with_overrides(with_modelopt_config(stored, self.folder), overrides or {}))
         self.generation_config = read_generation_config(self.folder, self.config)
         if self.manifest is not None:
             self.generation_config = without_refused_keys(self.generation_config)

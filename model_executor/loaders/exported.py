@@ -3,10 +3,11 @@
 They are stored under the parameters' names. Whoever renames a parameter adds the old name to `_RENAMED`.
 """
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from model_executor.core.errors import CheckpointError
@@ -15,11 +16,13 @@ from model_executor.loaders.load import allocate
 from model_executor.loaders.manifest import MANIFEST, Manifest
 from model_executor.loaders.tensors import TensorSource
 from model_executor.weights.packed_weight import PackedWeight, operand
-from model_executor.weights.schemes import Fp8, Int4, Int8, Mxfp4, Scheme
+from model_executor.weights.schemes import Fp8, Int4, Int8, Mxfp4, Nvfp4, Scheme
 from model_executor.weights.slots import Slot, Slots
 from model_executor.weights.weight_map import LoadPlan, WeightMap
 
 _RENAMED = WeightMap()
+
+Dtypes = tuple[torch.dtype | None, torch.dtype]  # the export's and the runner's
 
 
 def packed_layouts(model: nn.Module) -> dict[str, Any]:
@@ -49,26 +52,41 @@ def _scheme(name: str, layout: Any) -> Scheme:
             return Int4(group)
         case {"format": "mxfp4", "group": 32}:
             return Mxfp4()
+        case {"format": "nvfp4", "group": 32}:
+            return Nvfp4()
     raise CheckpointError(f"{MANIFEST} gives {name} the layout {layout}, which this release does not know.")
 
 
 def load_exported(
-    model: nn.Module,
-    source: TensorSource,
-    unused: tuple[str, ...],
-    dtypes: tuple[torch.dtype | None, torch.dtype],
-    device: torch.device,
+    model: nn.Module, source: TensorSource, unused: tuple[str, ...], dtypes: Dtypes, device: torch.device
 ) -> None:
-    """`unused` are patterns of tensors to leave out. `dtypes` are the export's and the runner's."""
-    slots: Slots = {name: Slot.of(tensor) for name, tensor in model.state_dict().items()}
-    plan = LoadPlan(slots, _RENAMED | WeightMap(ignore=unused), source.shapes)
+    """`unused` are patterns of tensors to leave out."""
+    keys = _checked_keys(model, source, unused)
     allocate(model, device)
     targets = model.state_dict()
-    tensors = source.read_stored(plan.steps)
-    for key, tensor in tqdm(tensors, "Loading weights", len(plan.steps), leave=False, delay=2, disable=None):
-        target = targets[_RENAMED.target(key)]
+    tensors = _read(source, keys, targets, dtypes)
+    for name, tensor in tqdm(tensors, "Loading weights", len(keys), leave=False, delay=2, disable=None):
+        targets[name].copy_(tensor)
+
+
+def map_exported(model: nn.Module, source: TensorSource, unused: tuple[str, ...], dtypes: Dtypes) -> None:
+    """Make the mapped files the parameters of a model on the meta device. It cannot run, and takes no memory."""
+    keys = _checked_keys(model, source, unused)
+    model.load_state_dict(dict(_read(source, keys, model.state_dict(), dtypes)), assign=True)
+
+
+def _checked_keys(model: nn.Module, source: TensorSource, unused: tuple[str, ...]) -> list[str]:
+    slots: Slots = {name: Slot.of(tensor) for name, tensor in model.state_dict().items()}
+    return list(LoadPlan(slots, _RENAMED | WeightMap(ignore=unused), source.shapes).steps)
+
+
+def _read(
+    source: TensorSource, keys: list[str], targets: Mapping[str, Tensor], dtypes: Dtypes
+) -> Iterator[tuple[str, Tensor]]:
+    for key, tensor in source.read_stored(keys):
+        target = targets[name := _RENAMED.target(key)]
         # A scale's bits matter, and it stays in float32 whatever the export's dtype is.
         converted = (tensor.dtype, target.dtype) == dtypes and not key.endswith(".scales")
         if tensor.dtype != target.dtype and not converted:
             raise CheckpointError(f"{key} is stored as {tensor.dtype}, but {MANIFEST} makes it {target.dtype}.")
-        target.copy_(tensor)
+        yield name, tensor

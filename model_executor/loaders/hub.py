@@ -14,6 +14,7 @@ from model_executor.core.values import first_line
 from model_executor.loaders.generation_config import GENERATION_CONFIG
 from model_executor.loaders.hub_cache import Snapshot
 from model_executor.loaders.manifest import MANIFEST
+from model_executor.loaders.quantized_formats.modelopt import MODELOPT_CONFIG
 from model_executor.loaders.tokenizer import TOKENIZER_FILES
 from model_executor.loaders.transformer_module import MODULE_CONFIGS
 from model_executor.loaders.weight_files import ADAPTER_CONFIG, INDEX, refuse_adapter
@@ -27,6 +28,7 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_p
 SMALL_FILES = (
     "config.json",
     MANIFEST,
+    MODELOPT_CONFIG,
     GENERATION_CONFIG,
     INDEX,
     ADAPTER_CONFIG,

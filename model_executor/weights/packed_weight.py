@@ -11,12 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.core.errors import CheckpointError, ConfigError
-from model_executor.kernels.mxfp4 import GROUP as MXFP4_GROUP
+from model_executor.kernels import mxfp4, nvfp4
 from model_executor.kernels.packed import FORMATS, GROUPS, Packed, Weight
 from model_executor.weights.keeps_dtype import KeepsDtype
 from model_executor.weights.schemes import Scheme
 
 _AT_ONCE = 2**24  # weights; rounding holds a few float32 copies of them
+#: By format, weights in a byte and group: the scales' dtype, and how many more than groups a row has.
+_SPECIAL_SCALES: dict[tuple[str, int, int | None], tuple[torch.dtype, int]] = {
+    ("mxfp4", 2, mxfp4.GROUP): (torch.uint8, 0),
+    ("nvfp4", 2, nvfp4.UNIT): (torch.int16, nvfp4.FACTOR_SIZE),
+}
 
 
 class PackedWeight(KeepsDtype):
@@ -89,12 +94,12 @@ class PackedView(Packed):
             _copy(self.owner.scheme.quantize(rows), self[start : start + step])
 
     def copy_from(self, packed: Packed) -> None:
-        if packed.group is None:  # Where a shared MLP is cut into several experts, each piece of a row has its scale.
-            packed = replace(packed, scales=packed.scales.expand(*packed.shape[:-1], packed.inputs // self.inputs))
-        elif packed.inputs != self.inputs and self.inputs % packed.group:
-            raise CheckpointError(
-                f"Shared experts of width {self.inputs} cannot be cut out of quantised groups of {packed.group}."
-            )
+        if packed.inputs != self.inputs:  # A shared MLP is cut into several experts.
+            if self.inputs % (packed.group or 1):
+                raise CheckpointError(
+                    f"Shared experts of width {self.inputs} cannot be cut out of quantised groups of {packed.group}."
+                )
+            packed = packed.map_inputs(lambda part, size: part.unflatten(-1, (-1, self.inputs // size)), self.inputs)
         assert (packed.format, packed.group) == (self.format, self.group)
         _copy(packed, self)
 
@@ -123,9 +128,9 @@ def _sample_row(scheme: Scheme, inputs: int) -> Packed:
     if isinstance(row, Packed) and row.data.dtype in FORMATS and row.group in (None, *GROUPS):
         groups = -(-inputs // (row.group or inputs))
         width = groups * (row.group or 0) // 2 if row.per_byte == 2 else inputs
-        is_mxfp4 = (row.format, row.per_byte, row.group) == ("mxfp4", 2, MXFP4_GROUP)
+        dtype, more = _SPECIAL_SCALES.get((row.format, row.per_byte, row.group), (torch.float32, 0))
         layout = row.data.shape, row.scales.shape, row.scales.dtype, row.inputs
-        if layout == ((1, width), (1, groups), torch.uint8 if is_mxfp4 else torch.float32, inputs):
+        if layout == ((1, width), (1, groups + more), dtype, inputs):
             return row
     raise ConfigError(
         f"{type(scheme).__name__}.quantize must return a Packed of int8, fp8 or int4 data, with a float32 scale for "

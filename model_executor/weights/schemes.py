@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.core.registry import register_scheme
-from model_executor.kernels import mxfp4
+from model_executor.kernels import mxfp4, nvfp4
 from model_executor.kernels.packed import Packed
 
 _SMALLEST_SCALE = 1e-30  # for weights that are all zero
@@ -72,11 +72,30 @@ class Mxfp4(Scheme):
         groups = _grouped(rows, mxfp4.GROUP)
         largest = groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_SCALE)
         exponents = (largest / 6).log2_().ceil_()
-        halfway = rows.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
-        magnitudes = torch.bucketize((groups / exponents.exp2()).abs_().contiguous(), halfway, out_int32=True)
-        codes = (magnitudes + 8 * (groups < 0)).to(torch.uint8).flatten(1)
         scales = (exponents[..., 0] + 127).to(torch.uint8)
-        return Packed(codes[:, ::2] | codes[:, 1::2] << 4, scales, rows.shape[1], mxfp4.GROUP)
+        return Packed(_e2m1_pairs(groups / exponents.exp2()), scales, rows.shape[1], mxfp4.GROUP)
+
+
+@register_scheme("nvfp4")
+@dataclass(frozen=True)
+class Nvfp4(Scheme):
+    """The same magnitudes, times an E4M3 scale for each 16 inputs, times a factor that gives the largest scale 448."""
+
+    def quantize(self, rows: Tensor) -> Packed:
+        blocks = _grouped(rows, nvfp4.BLOCK)
+        wanted = blocks.abs().amax(-1) / 6
+        factors = (wanted.amax(-1, keepdim=True) / 448).clamp_(min=_SMALLEST_SCALE)
+        scales = (wanted / factors).clamp_(2.0**-9, 448).to(torch.float8_e4m3fn)
+        pairs = _e2m1_pairs(blocks / (scales.float() * factors)[..., None])
+        return Packed.from_nvfp4(pairs, scales, factors, rows.shape[1])
+
+
+def _e2m1_pairs(groups: Tensor) -> Tensor:
+    """[rows, groups, size] -> the nearest values, two to a byte with the first in its low half."""
+    halfway = groups.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    magnitudes = torch.bucketize(groups.abs().contiguous(), halfway, out_int32=True)
+    codes = (magnitudes + 8 * (groups < 0)).to(torch.uint8).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4
 
 
 def _grouped(rows: Tensor, size: int) -> Tensor:

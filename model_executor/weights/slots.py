@@ -38,9 +38,7 @@ class Cut:
             return self.narrow(weight)
         if self.dim == 0:
             return weight.map(self.narrow)
-        data = self.narrow(weight.data, weight.per_byte)
-        scales = weight.scales if weight.group is None else self.narrow(weight.scales, weight.group)
-        return Packed(data, scales, self.blocks * self.size, weight.group)
+        return weight.map_inputs(self.narrow, self.blocks * self.size)
 
     def across(self, dim: int, blocks: int = 1) -> Cut:
         return replace(self, dim=dim, blocks=blocks)

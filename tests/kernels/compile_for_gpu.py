@@ -136,6 +136,19 @@ def launch_mxfp4(tokens):
     experts.fused_experts.triton(x, routes, [Bank(packed(5760), packed(2880))])
 
 
+def launch_nvfp4(tokens):
+    """Qwen3-30B's sizes."""
+    x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
+
+    def packed(*rows, inputs):
+        data = x.new_empty(*rows, inputs // 2, dtype=torch.uint8)
+        return Packed(data, x.new_empty(*rows, inputs // 32 + 2, dtype=torch.int16), inputs, 32)
+
+    routes = routing.route.triton(x, [routing.Gate(x.new_empty(128, 2048).float(), None)], None, routing.Rule(8, 0, None))
+    experts.fused_experts.triton(x, routes, [Bank(packed(128, 1536, inputs=2048), packed(128, 2048, inputs=768))])
+    linear.linear.triton(x, packed(5120, inputs=2048))
+
+
 def launch_options(tokens):
     """Every option of a router and of the experts at once, and each other function by itself."""
 
@@ -261,6 +274,7 @@ def launch_usual(card):
     for tokens in (1, 8192):
         launch_options(tokens)
         launch_mxfp4(tokens)
+        launch_nvfp4(tokens)
     fp8, int8, int4 = torch.float8_e4m3fn, torch.int8, torch.uint8
     for tokens, formats in [
         (1, [int4]),

@@ -30,6 +30,8 @@ def weights(on, kind, *shape):
         return plain, plain.float()
     if kind == "mxfp4":
         return mxfp4_weights(on, *shape)
+    if kind == "nvfp4":
+        return nvfp4_weights(on, *shape)
     name, _, size = kind.partition("/")
     inputs, group = shape[-1], int(size) if size else None
     groups = -(-inputs // (group or inputs))
@@ -61,6 +63,21 @@ def mxfp4_weights(on, *shape):
     return packed, values[..., :inputs]
 
 
+def nvfp4_weights(on, *shape):
+    """Each row has its own factor, and the scales are any that E4M3 has, zero and subnormal ones too."""
+    *rows, inputs = shape
+    blocks = -(-inputs // 16)
+    codes = torch.randint(16, (*rows, blocks * 16), device=on.device, dtype=torch.uint8)
+    scales = torch.randint(127, (*rows, blocks), device=on.device, dtype=torch.uint8)
+    factors = (torch.rand(*rows, 1, device=on.device) + 0.5) / (300 * inputs**0.5)
+    scales[..., ::5, :] %= 12
+    factors[..., ::5, :] *= 8000
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=on.device)
+    by_input = (scales.view(FP8).float() * factors).repeat_interleave(16, -1)
+    packed = Packed.from_nvfp4(codes[..., ::2] | codes[..., 1::2] << 4, scales.view(FP8), factors, inputs)
+    return packed, (torch.cat([magnitudes, -magnitudes])[codes.int()] * by_input)[..., :inputs]
+
+
 def assert_close(on, actual, expected, native):
     if native:
         assert (actual - expected).norm() < NATIVE_TOLERANCE * expected.norm()
@@ -74,7 +91,7 @@ def test_every_fp8_value_unpacks_as_torch_converts_it():
     assert torch.equal(Packed(data, torch.ones(1, 1), 254).unpack(torch.float32), data.float())
 
 
-@pytest.mark.parametrize("kind", ["int8", "int8/32", "fp8", "fp8/128", "int4/128", "int4/32", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int8", "int8/32", "fp8", "fp8/128", "int4/128", "int4/32", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize(("rows", "inputs", "gated"), [(1, 300, SILU), (3, 256, None), (70, 200, SILU)])
 def test_linear(on, kind, rows, inputs, gated):
     (packed, exact), x, bias = weights(on, kind, 44, inputs), on.randn(rows, inputs), on.randn(44)
@@ -85,7 +102,7 @@ def test_linear(on, kind, rows, inputs, gated):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [None, "int8", "fp8/128", "int4/128", "int4/32", "mxfp4"])
+@pytest.mark.parametrize("kind", [None, "int8", "fp8/128", "int4/128", "int4/32", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize(("splits", "gated"), [(1, SILU), (2, None), (4, SILU)])
 def test_a_product_split_along_its_inputs(on, kind, splits, gated):
     inputs = 512 if kind else 400
@@ -108,7 +125,7 @@ def test_linear_with_every_tile(on, kind, outputs, inputs, gated):
         on.assert_close(linear.triton(x, weight, None, gated), expected.to(on.dtype))
 
 
-@pytest.mark.parametrize("kind", ["int8", "int8/128", "fp8", "fp8/128", "int4/128", "int4/32", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int8", "int8/128", "fp8", "fp8/128", "int4/128", "int4/32", "mxfp4", "nvfp4"])
 def test_unpacking_a_whole_matrix(on, kind):
     packed, exact = weights(on, kind, 44, 300)
     assert torch.equal(unpacked(packed, torch.float32), exact)
@@ -135,7 +152,7 @@ def check_experts(on, kinds, hidden, widths, experts, top_k, all_tokens):
 
 
 @pytest.mark.parametrize(
-    "kinds", [["int8"], ["int4/128"], ["mxfp4"], ["fp8", "int4/128"], [None, "int8"], ["fp8", "fp8"]], ids=str
+    "kinds", [["int8"], ["int4/128"], ["mxfp4"], ["nvfp4"], ["fp8", "int4/128"], [None, "int8"], ["fp8", "fp8"]], ids=str
 )
 def test_experts(on, kinds):
     check_experts(on, kinds, 40, (24, 16), 3, 1, (1, 9) if on.device == "cpu" else (1, 9, 300))
@@ -152,6 +169,18 @@ def test_experts_at_the_timed_sizes(on, kinds):
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
 def test_mxfp4_experts_at_gpt_osss_size(on):
     check_experts(on, ["mxfp4"], 2880, (2880,), 30, 2, (1, 32, 256, 4096))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+def test_nvfp4_at_qwen3s_sizes(on):
+    """In bfloat16 it is unpacked in PTX, and one row meets the tensor cores too."""
+    for outputs, inputs, gated, all_rows in [(6144, 4096, SILU, (1, 32, 300)), (512, 12288, None, (1,))]:
+        weight, exact = weights(on, "nvfp4", outputs, inputs)
+        for x in (on.randn(rows, inputs) for rows in all_rows):
+            expected = linear.reference(x.float(), exact, None, gated)
+            on.assert_close(linear.triton(x, weight, None, gated), expected.to(on.dtype))
+    check_experts(on, ["nvfp4"], 2048, (768,), 30, 6, (1, 32, 1024))
 
 
 def test_an_fp8_cache(on):

@@ -1,7 +1,9 @@
-"""GPTQ and compressed-tensors, on tensors and configs that their makers' libraries wrote (tests/support/makers.py)."""
+"""Published formats, on tensors and configs that their makers' libraries wrote (tests/support/makers.py)."""
 
 import copy
 import json
+import math
+import shutil
 
 import pytest
 import torch
@@ -22,7 +24,8 @@ from tests.support.tiny import assert_matches
 from tests.support.tiny_text import copy_of
 from tests.weights.test_quantization import answer, model_of
 
-NAMES = [*(f"compressed-{name}" for name in makers.COMPRESSED), *(f"gptq-{name}" for name in makers.GPTQ)]
+MAKERS = {"compressed": makers.COMPRESSED, "gptq": makers.GPTQ, "modelopt": makers.MODELOPT}
+NAMES = [f"{maker}-{name}" for maker, names in MAKERS.items() for name in names]
 QUERY = "model.layers.0.self_attn.q_proj"
 
 
@@ -63,14 +66,15 @@ def publish(saved, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_weights_are_the_librarys_bit_for_bit(name):
     stored, config, digest = written(name)
-    assert makers.digest(unpacked(stored, config)) == digest
+    dtype = torch.bfloat16 if name in makers.ROUNDED else torch.float32
+    assert makers.digest({key: weight.to(dtype) for key, weight in unpacked(stored, config).items()}) == digest
 
 
 @pytest.mark.parametrize(
     ("name", "device"),
     [
         *((name, "cpu") for name in NAMES),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("compressed-int8", "gptq-int4")),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("compressed-int8", "gptq-int4", "modelopt-nvfp4")),
     ],
 )
 def test_dense_layers_and_experts_run_packed(name, device, publish, start):
@@ -110,6 +114,8 @@ def test_groups_larger_than_the_kernels(group, inputs):
         ("compressed-int4", {"ignore": ["re:.*self_attn", "lm_head"]}),
         ("compressed-int4", {"ignore": [f"model.layers.{i}.self_attn.{x}_proj" for i in (0, 1) for x in "qkvo"]}),
         ("gptq-int4", {"dynamic": {"-:.*self_attn.*": {}}}),
+        ("compressed-nvfp4", {"ignore": ["re:.*self_attn", "lm_head"]}),
+        ("modelopt-nvfp4", {"ignore": ["model.layers.0.self_attn*", "*layers.1.self_attn.*", "lm_head"]}),
     ],
 )
 def test_ignore_lists_are_honoured_also_by_the_plan(name, changes, publish, start):
@@ -137,7 +143,7 @@ def test_it_exports(name, publish, start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "whole_experts"), [("compressed-w8a8", False), ("gptq-int4", True)])
+@pytest.mark.parametrize(("name", "whole_experts"), [("compressed-w8a8", False), ("gptq-int4", True), ("modelopt-nvfp4", True)])
 def test_it_splits_over_ranks(name, whole_experts, publish, start):
     folder, reference = publish(*written(name)[:2])
     assert_matches(answer(start(folder, tensor_parallel=2, expert_parallel=whole_experts)), reference)
@@ -147,6 +153,11 @@ def test_it_splits_over_ranks(name, whole_experts, publish, start):
     ("name", "change", "message"),
     [
         ("gptq-int4", {"desc_act": True}, "act-order"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("modelopt-nvfp4", {"quant_algo": "MIXED_PRECISION"}, "MIXED_PRECISION"),
+        ("modelopt-nvfp4", {"group_size": 32}, "group_size 32"),
+        ("compressed-nvfp4", lambda config: with_weights(config, group_size=32), "group_size 32"),
+        ("compressed-mxfp4", lambda config: with_weights(config, type="int"), "type 'int'"),
         ("gptq-int4", {"bits": 3}, "bits 3"),
         ("gptq-int4", {"bits": 8}, "sym False"),
         ("gptq-int4", {"group_size": 16}, "group_size 16"),
@@ -169,12 +180,33 @@ def test_other_variants_are_refused_by_name(name, change, message):
         unpacked(stored, change(config) if callable(change) else config | change)
 
 
-@pytest.mark.parametrize("layout", ["mxfp4-pack-quantized", "nvfp4-pack-quantized"])
-def test_four_bit_floats_are_refused_by_name(layout):
-    stored, config, _ = written("compressed-int4")
-    config["config_groups"]["group_0"]["format"] = layout
-    with pytest.raises(CheckpointError, match=layout):
+@pytest.mark.parametrize("name", ["nvfp4", "fp8"])
+def test_modelopt_may_describe_the_format_only_in_its_own_file(name, publish, start, tmp_path):
+    folder, reference = publish(*written(f"modelopt-{name}")[:2])
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match="hf_quant_config.json" if name == "nvfp4" else "weight_scale"):
+        start(folder)
+    shutil.copy(makers.FOLDER / f"hf_quant_config-{name}.json", folder / "hf_quant_config.json")
+    assert_matches(answer(start(folder)), reference)
+    assert_matches(answer(start(exported(folder, tmp_path / "out"))), reference)
+
+
+def test_an_nvfp4_scale_that_is_no_number_is_refused():
+    stored, config, _ = written("modelopt-nvfp4")
+    stored[f"{QUERY}.weight_scale"].view(torch.uint8)[3, 1] = 0x7F
+    with pytest.raises(CheckpointError, match="not a number"):
         unpacked(stored, config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_random_weights_take_the_configs_format(name, saved, start):
+    folder, overrides = saved("ernie-moe", **makers.SIZES)[0], {"quantization_config": written(name)[1]}
+    runner = start(folder, weights="random", config_overrides=overrides)
+    assert sum(isinstance(part, PackedWeight) for part in model_of(runner).modules()) == 8
+    assert all(math.isfinite(value) for step in answer(runner).logprobs for value in step.values())
 
 
 def test_groups_of_two_layouts_are_refused():

@@ -159,7 +159,7 @@ def test_shared_experts_that_cannot_join_the_bank_are_refused(options, message, 
     [
         ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, r"modelopt \(NVFP4\)"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, r"modelopt \(W4A8_AWQ\)"),
         ({"quant_method": "fp8", "moe_quant_type": "block_wise_fp8"}, "Baidu.*block_wise_fp8"),
         (CONFIGS["fp8"] | {"weight_block_size": [1, 32]}, r"weight_block_size \[1, 32\]"),
         (CONFIGS["fp8"] | {"activation_scheme": "other"}, "other"),

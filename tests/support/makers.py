@@ -1,12 +1,15 @@
 """Writes tests/data/quantized with the libraries that define the formats: `python -m tests.support.makers`.
 
-It needs compressed-tensors 0.21 and gptqmodel 7.6, which the tests do not. Each file holds a tiny random model's
-quantised matrices, the library's `quantization_config`, and a digest of the float32 weights that it makes of them.
+It needs compressed-tensors 0.21, gptqmodel 7.6 and nvidia-modelopt 0.49, which the tests do not. Each file holds a tiny
+random model's quantised matrices, the library's `quantization_config`, and a digest of the weights that it makes of
+them. Arguments choose some of the files.
 """
 
 import hashlib
 import json
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +22,8 @@ FOLDER = Path(__file__).parents[1] / "data" / "quantized"
 #: ERNIE's first layer is dense, and its second has routed and shared experts.
 SIZES = {"num_hidden_layers": 2, "intermediate_size": 64, "moe_intermediate_size": 32, "moe_num_experts": 2}
 PER_TOKEN = {"strategy": "token", "dynamic": True}
+FP4 = {"type": "float", "num_bits": 4}
+NVFP4 = {**FP4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
 COMPRESSED = {  # the weights' options, and the activations'
     "int4": ({"num_bits": 4, "group_size": 32}, None),
     "int4-zeros": ({"num_bits": 4, "group_size": 32, "symmetric": False}, None),
@@ -27,7 +32,12 @@ COMPRESSED = {  # the weights' options, and the activations'
     "fp8-tensor": ({"type": "float", "strategy": "tensor"}, {"type": "float", "strategy": "tensor"}),
     "fp8-channel": ({"type": "float", "strategy": "channel"}, {"type": "float", **PER_TOKEN}),
     "fp8-block": ({"type": "float", "strategy": "block", "block_structure": [32, 32]}, {"type": "float", **PER_TOKEN}),
+    "mxfp4": ({**FP4, "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}, None),
+    "nvfp4": (NVFP4, {**NVFP4, "dynamic": "local"}),
 }
+MODELOPT = {"nvfp4": "NVFP4_DEFAULT_CFG", "fp8": "FP8_DEFAULT_CFG"}
+#: The library unpacks these only to bfloat16.
+ROUNDED = ("compressed-nvfp4",)
 GPTQ = {
     "int4": {"bits": 4, "group_size": 32, "sym": False, "format": "gptq"},
     "int4-v2": {"bits": 4, "group_size": 32, "sym": True, "format": "gptq_v2"},
@@ -59,7 +69,7 @@ def linears_of(tensors):
 def by_compressed_tensors(tensors, weights, activations):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     root, linears = linears_of(tensors)
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
@@ -67,7 +77,12 @@ def by_compressed_tensors(tensors, weights, activations):
     for linear in linears.values():
         rows, columns = shape = (1, 1) if linear.weight_scale.dim() == 1 else linear.weight_scale.shape
         blocks = linear.weight.unflatten(0, (rows, -1)).unflatten(2, (columns, -1))
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), linear.quantization_scheme.weights)
+        overall = None
+        if hasattr(linear, "weight_global_scale"):
+            overall = linear.weight_global_scale.copy_(generate_gparam(blocks.min(), blocks.max()))
+            linear.input_global_scale.fill_(100)
+        lowest, highest = blocks.amin((1, 3)), blocks.amax((1, 3))
+        scales, zeros = calculate_qparams(lowest, highest, linear.quantization_scheme.weights, overall)
         linear.weight_scale.copy_(scales.view(shape).view_as(linear.weight_scale))
         if hasattr(linear, "weight_zero_point"):
             linear.weight_zero_point.copy_(zeros.view_as(linear.weight_zero_point))
@@ -109,16 +124,42 @@ def by_gptqmodel(tensors, options):
     return stored, {key: value for key, value in config.to_dict().items() if key != "meta"}, plain
 
 
+def by_modelopt(tensors, recipe):
+    """Its exporter does not know ERNIE, so it gets each matrix by itself."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.quant_utils import from_quantized_weight, get_quant_config
+    from modelopt.torch.export.unified_export_hf import _export_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    root, linears = linears_of(tensors)
+    mtq.quantize(root, getattr(mtq, recipe), lambda _: [x(torch.randn(4, x.in_features).bfloat16()) for x in linears.values()])
+    own_file, plain = get_quant_config(root), {}
+    for name, linear in linears.items():
+        shape = linear.weight.shape
+        _export_quantized_weight(linear, torch.bfloat16)
+        if hasattr(linear, "weight_scale_2"):
+            scales = {"scale": linear.weight_scale, "double_scale": linear.weight_scale_2, "block_sizes": {-1: 16}}
+            plain[f"{name}.weight"] = NVFP4QTensor(shape, torch.float32, linear.weight).dequantize(**scales)
+        else:
+            plain[f"{name}.weight"] = from_quantized_weight(linear.weight, linear.weight_scale, "fp8", torch.float32)
+    stored = {key: value for key, value in root.state_dict().items() if "_proj." in key and "quantizer" not in key}
+    (FOLDER / f"hf_quant_config-{recipe.split('_')[0].lower()}.json").write_text(json.dumps(own_file, indent=2) + "\n")
+    return stored, convert_hf_quant_config_format(own_file), plain
+
+
 @torch.no_grad()
 def main():
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         tiny.build("ernie-moe", **SIZES).save_pretrained(folder)
         tensors = {key: value.clone() for key, value in load_file(Path(folder, "model.safetensors")).items()}
-    made = {f"compressed-{name}": by_compressed_tensors(tensors, *options) for name, options in COMPRESSED.items()}
-    made |= {f"gptq-{name}": by_gptqmodel(tensors, options) for name, options in GPTQ.items()}
+    makers = {f"compressed-{name}": partial(by_compressed_tensors, tensors, *x) for name, x in COMPRESSED.items()}
+    makers |= {f"gptq-{name}": partial(by_gptqmodel, tensors, options) for name, options in GPTQ.items()}
+    makers |= {f"modelopt-{name}": partial(by_modelopt, tensors, recipe) for name, recipe in MODELOPT.items()}
     FOLDER.mkdir(exist_ok=True)
-    for name, (stored, config, plain) in made.items():
+    for name in sys.argv[1:] or makers:
+        stored, config, plain = makers[name]()
         notes = {"quantization_config": json.dumps(config), "digest": digest(plain)}
         save_file({key: value.contiguous() for key, value in stored.items()}, FOLDER / f"{name}.safetensors", notes)
 

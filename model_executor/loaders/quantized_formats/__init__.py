@@ -1,17 +1,34 @@
 """The published ways to store quantised weights, a file for each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from model_executor.core.errors import CheckpointError
 from model_executor.loaders.quantized_formats.awq import Awq
 from model_executor.loaders.quantized_formats.base import OTHERWISE, Format
 from model_executor.loaders.quantized_formats.compressed_tensors import CompressedTensors
+from model_executor.loaders.quantized_formats.compressed_config import layout_of
+from model_executor.loaders.quantized_formats.compressed_fp4 import CompressedMxfp4, CompressedNvfp4
+from model_executor.loaders.quantized_formats.modelopt import MODELOPT_CONFIG, ModelOptNvfp4, modelopt
 from model_executor.loaders.quantized_formats.fp8 import Fp8Format
 from model_executor.loaders.quantized_formats.gptq import Gptq
 from model_executor.loaders.quantized_formats.mxfp4 import Mxfp4Format
 
-_FORMATS: dict[str, type[Format]] = {form.name: form for form in (Awq, CompressedTensors, Fp8Format, Gptq, Mxfp4Format)}
+_FOUR_BIT_FLOATS = {"nvfp4-pack-quantized": CompressedNvfp4, "mxfp4-pack-quantized": CompressedMxfp4}
+
+
+def _compressed_tensors(options: Mapping[str, Any]) -> Format:
+    return _FOUR_BIT_FLOATS.get(str(layout_of(options)["format"]), CompressedTensors)(options)
+
+
+_FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
+    Awq.name: Awq,
+    CompressedTensors.name: _compressed_tensors,
+    Fp8Format.name: Fp8Format,
+    Gptq.name: Gptq,
+    ModelOptNvfp4.name: modelopt,
+    Mxfp4Format.name: Mxfp4Format,
+}
 
 
 def read_format(config: Mapping[str, Any]) -> Format | None:
@@ -26,8 +43,8 @@ def read_format(config: Mapping[str, Any]) -> Format | None:
             method = f"Baidu's FastDeploy format ({', '.join(baidu)})"
         elif str(method).lower() in _FORMATS:
             return _FORMATS[str(method).lower()](options)
-        elif algorithm := options.get("quant_algo"):  # ModelOpt's
-            method = f"{method or 'modelopt'} ({algorithm})"
+        elif method is None and "quant_algo" in options:
+            return modelopt(options)
     raise CheckpointError(
         f"The checkpoint is quantised with {method or options}, which is not implemented. "
         f"These are: {', '.join(_FORMATS)}. {OTHERWISE}"
@@ -38,7 +55,8 @@ def refuse_undeclared(names: Iterable[str]) -> None:
     """For a config.json that calls nothing quantised. Some makers write their settings to a file of their own."""
     for name in names:
         if name.endswith(".weight_scale_2"):
-            raise CheckpointError(f"{name} is part of a ModelOpt NVFP4 weight, which is not implemented. {OTHERWISE}")
+            raise CheckpointError(f"{name} is part of a ModelOpt NVFP4 weight, but config.json has no quantization_config, and there is no "
+ f"{MODELOPT_CONFIG}. Copy that file from the checkpoint's source.")
         if name.endswith(".qweight"):
             raise CheckpointError(
                 f"{name} is part of a GPTQ or AWQ weight, but config.json has no quantization_config. "

@@ -33,10 +33,7 @@ class Format(ABC):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
-        left_out = options.get("modules_to_not_convert") or options.get("ignored_layers") or []
-        if not isinstance(left_out, list) or not all(isinstance(name, str) for name in left_out):
-            raise CheckpointError("config.json: modules_to_not_convert must be a list of names.")
-        self.left_out: list[str] = left_out
+        self.left_out = names_under(options, "modules_to_not_convert") or names_under(options, "ignored_layers")
 
     def leaves_out(self, slot: str) -> bool:
         """Whether the config says that the weight with this name in our model is not quantised."""
@@ -103,6 +100,13 @@ class QweightFormat(Format):
 
     def keys(self, weight: str) -> tuple[str, ...]:
         return tuple(weight.removesuffix("weight") + kind for kind in self._PARTS)
+
+
+def names_under(options: Mapping[str, Any], key: str) -> list[str]:
+    names = options.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise CheckpointError(f"config.json: quantization_config's {key} must be a list of names.")
+    return names
 
 
 def compiled(pattern: str) -> re.Pattern[str]:

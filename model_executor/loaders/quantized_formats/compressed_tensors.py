@@ -10,15 +10,8 @@ from torch import Tensor
 from model_executor.core.errors import CheckpointError
 from model_executor.kernels.packed import Packed
 from model_executor.loaders.quantized_formats.base import (
-    CALIBRATION,
-    FLOATS,
-    OTHERWISE,
-    Format,
-    Shape,
-    compiled,
-    matches_module,
-    require_groups_in_order,
-)
+FLOATS, Shape, require_groups_in_order)
+from model_executor.loaders.quantized_formats.compressed_config import CompressedFormat
 from model_executor.loaders.quantized_formats.fp8 import SQUARE_BLOCKS, Blocks
 from model_executor.loaders.quantized_formats.integers import Integers
 from model_executor.weights.schemes import Fp8
@@ -26,18 +19,13 @@ from model_executor.weights.schemes import Fp8
 _IN_WORDS = "pack-quantized"
 _IN_BYTES = ("int-quantized", "float-quantized", "naive-quantized")
 _LONGER_THAN_ANY_ROW = 2**30
-_LAYOUT = ("format", "type", "num_bits", "symmetric", "strategy", "group_size", "block_structure")
 
 
-class CompressedTensors(Format):
+class CompressedTensors(CompressedFormat):
     """Stored [outputs, inputs], a value to a byte, or in int32 words. Zeros lie in words too, along the outputs."""
 
-    name = "compressed-tensors"
-
     def __init__(self, options: Mapping[str, Any]) -> None:
-        groups = _groups_with_weights(options)
-        super().__init__({**options, **_shared_layout(groups, options.get("format"))})
-        self._require_no_other_compression()
+        super().__init__(options)
         self._in_words = self._option("format", _IN_WORDS, *_IN_BYTES, required=True) == _IN_WORDS
         self._is_float = self._option("type", "int", *(() if self._in_words else ("float",))) == "float"
         bits = self._option("num_bits", 8, *((4,) if self._in_words else ()))
@@ -46,33 +34,13 @@ class CompressedTensors(Format):
         self.integers = Integers(bits, self.blocks.inputs)
         self.scheme_name = "fp8" if self._is_float else f"int{bits}"
         # With a scale for each row, the GPU would round the activations too. Only some checkpoints ask for that.
-        rounds_inputs = all(group.get("input_activations") for group in groups)
+        rounds_inputs = all(group.get("input_activations") for group in self.groups)
         if self._is_float and self.blocks.inputs is None and not rounds_inputs:
             self.integers = Integers(bits, _LONGER_THAN_ANY_ROW)
         self.scheme = Fp8(self.integers.byte_group) if self._is_float else self.integers.scheme
         values = torch.int32 if self._in_words else torch.float8_e4m3fn if self._is_float else torch.int8
         self.dtypes = ((values,), FLOATS, *([(torch.int32,)] if self._has_zeros else ()))
-        self.extras = (
-            *CALIBRATION,
-            "weight_shape",
-            "weight_g_idx",
-            *(() if self._has_zeros else ("weight_zero_point",)),
-        )
-        ignored = _names(options, "ignore")
-        self.left_out = [name for name in ignored if not name.startswith("re:")]
-        self._ignored = [compiled(name.removeprefix("re:")) for name in ignored if name.startswith("re:")]
-        self._targets = [compiled(_target_pattern(name)) for group in groups for name in _names(group, "targets")]
-
-    def _require_no_other_compression(self) -> None:
-        sparsity = self.options.get("sparsity_config")
-        if isinstance(sparsity, Mapping) and sparsity.get("format", "dense") == "dense":
-            sparsity = None  # Its zeros are stored like any other value.
-        given = {**self.options, "sparsity_config": sparsity}
-        for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
-            if given.get(key):
-                raise CheckpointError(
-                    f"config.json has {self.name} with a {key}, which is not implemented. {OTHERWISE}"
-                )
+        self.extras += ("weight_g_idx", *(() if self._has_zeros else ("weight_zero_point",)))
 
     def _blocks(self) -> Blocks:
         others = ("block",) if self._is_float else ()
@@ -86,19 +54,11 @@ class CompressedTensors(Format):
                 return Blocks(*self._option("block_structure", *SQUARE_BLOCKS, required=True))
         return Blocks(1, None)
 
-    def leaves_out(self, slot: str) -> bool:
-        ignored = super().leaves_out(slot) or matches_module(self._ignored, slot)
-        return ignored or not matches_module(self._targets, slot)
-
     def check_extra(self, key: str, tensor: Tensor) -> None:
         if key.endswith("weight_g_idx") and (tensor != -1).any():  # -1 stands for no order of its own
             require_groups_in_order(key, tensor, self.blocks.inputs)
         if key.endswith("weight_zero_point") and tensor.float().any():
             raise CheckpointError(f"config.json calls the weights symmetric, but {key} is not zero.")
-
-    def weight_of(self, key: str) -> str | None:
-        module, _, kind = key.rpartition(".")
-        return f"{module}.weight" if kind in ("weight_packed", "weight_scale") else None
 
     def keys(self, weight: str) -> tuple[str, ...]:
         zeros = (f"{weight}_zero_point",) if self._has_zeros else ()
@@ -121,36 +81,3 @@ class CompressedTensors(Format):
         return integers.packed(values, self.blocks.by_row(scales, values.shape), zeros)
 
 
-def _groups_with_weights(options: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    given = options.get("config_groups")
-    groups = list(given.values()) if isinstance(given, Mapping) else []
-    described = all(isinstance(group, Mapping) and isinstance(group.get("weights"), Mapping | None) for group in groups)
-    if not described or not any(group.get("weights") for group in groups):
-        raise CheckpointError(
-            f"config.json has compressed-tensors, but its config_groups describe no weights. {OTHERWISE}"
-        )
-    return [group for group in groups if group.get("weights")]
-
-
-def _shared_layout(groups: Sequence[Mapping[str, Any]], usual_format: object) -> dict[str, Any]:
-    first, *others = ({**group["weights"], "format": group.get("format") or usual_format} for group in groups)
-    for key in _LAYOUT:
-        if any(other.get(key) != first.get(key) for other in others):
-            raise CheckpointError(
-                f"config.json has compressed-tensors whose config_groups differ in {key}: not implemented. {OTHERWISE}"
-            )
-    return first
-
-
-def _names(fields: Mapping[str, Any], key: str) -> list[str]:
-    names = fields.get(key) or []
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise CheckpointError(f"config.json: compressed-tensors' {key} must be a list of names.")
-    return names
-
-
-def _target_pattern(name: str) -> str:
-    """A target is a pattern, a module's name, or a class such as Linear, which stands for every matrix here."""
-    if name.startswith("re:"):
-        return name.removeprefix("re:")
-    return f"{re.escape(name)}$" if "." in name or name.islower() else ""

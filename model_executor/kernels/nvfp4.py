@@ -1,0 +1,282 @@
+"""Products over NVFP4: E2M1 values, an E4M3 scale for each 16 inputs, and a float32 factor for each row.
+
+The values are as published, but their bits lie where they are quickest to unpack. A unit of 32 weights is four words,
+and word t holds the weights 8j + 2t and 8j + 2t + 1 as its pair j, which is how the tensor cores' threads share them.
+A shift and a mask turn a pair into two bfloat16 that are 2 ** 126 times too small: see `_pairs`.
+
+A row's scales are int16: one for each unit, with the unit's first scale in its low byte, and then two that hold the
+factor. Checkpoints have one factor for a tensor, but several tensors run as one here.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model_executor.kernels.backend import constant, tl, triton
+from model_executor.kernels.int4_rows import eight_inputs, load_units, quarters
+
+BLOCK = 16  # inputs that share a scale
+UNIT = 32
+FACTOR_SIZE = 2  # in int16
+_UNIT = constant(UNIT)
+_FACTOR_SIZE = constant(FACTOR_SIZE)
+_PAIR_BITS = constant(0x81C081C0 - 2**32)
+_ALL_BUT_MANTISSAS = constant(0x81808180 - 2**32)
+_BFLOAT16_LOSS = constant(2.0**8)  # A scale of 448 times 2 ** 126 would be infinite, so weights stay so much smaller.
+#: For each pair, the bits of a word that hold its first weight: mantissa, exponent, sign. The second's are 16 further.
+_PLACES = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
+
+
+def arranged(published: Tensor) -> Tensor:
+    """Bytes [..., inputs / 2], of two weights each with the first in the low half -> bytes [..., units * 16]."""
+    device = published.device
+    first = torch.tensor(_PLACES, device=device)
+    places = torch.cat([first, (first + 16) % 32], dim=1)
+    bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1
+    tables = (bits << places[:, None]).sum(-1).int()  # [pair, byte] -> its part of a word
+    pairs = F.pad(published, (0, -published.shape[-1] % (UNIT // 2))).unflatten(-1, (-1, 4, 4)).unbind(-2)
+    words = torch.zeros_like(pairs[0], dtype=torch.int32, memory_format=torch.contiguous_format)
+    for table, pair in zip(tables, pairs, strict=True):
+        words |= table[pair.int()]
+    return words.flatten(-2).view(torch.uint8)
+
+
+def with_factors(unit_scales: Tensor, factors: Tensor) -> Tensor:
+    """int16 [..., units], and float32 that broadcasts to [..., 1] -> the rows' scales."""
+    by_row = factors.new_empty((*unit_scales.shape[:-1], 1)).copy_(factors)
+    return torch.cat([unit_scales, by_row.view(torch.int16)], dim=-1)
+
+
+def without_factors(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The reverse of `with_factors`."""
+    factors = scales[..., -FACTOR_SIZE:].int()
+    return scales[..., :-FACTOR_SIZE], (factors[..., :1] & 0xFFFF | factors[..., 1:] << 16).view(torch.float32)
+
+
+def nvfp4_values(data: Tensor, scales: Tensor) -> Tensor:
+    """-> float32 [..., units * 32]."""
+    words = data.contiguous().view(torch.int32).unflatten(-1, (-1, 4))
+    rotated = words >> 4 & 0x0FFFFFFF | words << 28
+    last = words & _ALL_BUT_MANTISSAS.value | words >> 8 & 0x00400040
+    pairs = torch.stack([words << 6, words << 2, rotated, last], dim=-2).bitwise_and_(_PAIR_BITS.value)
+    halves = pairs.flatten(-3).view(torch.int16)
+    # As float16, since a CPU multiplies subnormal float32 slowly.
+    values = (halves & -0x8000 | halves << 3).view(torch.float16).float().mul_(2.0**14)
+    unit_scales, factors = without_factors(scales)
+    by_block = unit_scales.contiguous().view(torch.float8_e4m3fn).float() * factors
+    return values.unflatten(-1, (-1, BLOCK)).mul_(by_block[..., None]).flatten(-2)
+
+
+@triton.jit
+def _pairs(words: tl.tensor) -> tl.tuple:
+    """Four of the same shape, each element two bfloat16. It takes nine instructions for eight weights."""
+    unsigned = words.to(tl.uint32, bitcast=True)
+    rotated = (unsigned >> 4 | unsigned << 28).to(tl.int32, bitcast=True)
+    last = words & _ALL_BUT_MANTISSAS | words >> 8 & 0x00400040
+    return words << 6 & _PAIR_BITS, words << 2 & _PAIR_BITS, rotated & _PAIR_BITS, last
+
+
+@triton.jit
+def _floats(pair: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two weights, unscaled."""
+    first, second = pair << 16, pair & -0x10000
+    return first.to(tl.float32, bitcast=True) * 2.0**126, second.to(tl.float32, bitcast=True) * 2.0**126
+
+
+@triton.jit
+def _float_scales(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A unit's two. None is negative."""
+    bits = scales.to(tl.int32)
+    first, second = (bits & 0xFF) << 20, (bits & 0xFF00) << 12
+    return first.to(tl.float32, bitcast=True) * 2.0**120, second.to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def _bfloat16_scales(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A unit's two, times 2 ** 118, each in both halves of a word. Their bits, moved, are 2 ** 120 times too small."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 a, lift, zero; .reg .b16 low, high; mov.b32 lift, 0x7B007B00; mov.b32 zero, 0x80008000;
+             cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x4140; shl.b32 a, a, 4;
+             fma.rn.bf16x2 a, a, lift, zero; fma.rn.bf16x2 a, a, lift, zero;
+             mov.b32 {low, high}, a; mov.b32 $0, {low, low}; mov.b32 $1, {high, high}; }""",
+        "=r,=r,h", [scales], dtype=(tl.int32, tl.int32), is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _scaled(pair: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Both weights times one of the `_bfloat16_scales`. The products have six bits, and so are exact."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }",
+        "=r,r,r", [pair, scale], dtype=tl.int32, is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _halves(pair: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], dtype=(tl.bfloat16, tl.bfloat16), is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def _in_order(pairs: tl.tuple) -> tl.tensor:
+    """Four of [rows, units, words, 2] -> [rows, inputs]."""
+    joined = tl.join(tl.join(pairs[0], pairs[1]), tl.join(pairs[2], pairs[3]))
+    return tl.reshape(tl.permute(joined, (0, 1, 5, 4, 2, 3)), (joined.shape[0], joined.shape[1] * _UNIT))
+
+
+@triton.jit
+def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """As `nvfp4_values`, for what `load_nvfp4` gives."""
+    pairs, by_block = _pairs(words), _float_scales(scales)
+    weights = ()  # type: tuple
+    for index in tl.static_range(4):
+        first, second = _floats(pairs[index])
+        scale = by_block[index // 2] * factors
+        weights = weights + (tl.join(first * scale, second * scale),)
+    return _in_order(weights)
+
+
+@triton.jit
+def _unpack_bfloat16(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Without the factors, and `_BFLOAT16_LOSS` times too small."""
+    pairs, by_block = _pairs(words), _bfloat16_scales(scales)
+    weights = ()  # type: tuple
+    for index in tl.static_range(4):
+        first, second = _halves(_scaled(pairs[index], by_block[index // 2]))
+        weights = weights + (tl.join(first, second),)
+    return _in_order(weights)
+
+
+@triton.jit
+def load_nvfp4(
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor, step: tl.tensor, INPUTS: tl.constexpr, K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The words [N, units, 4] and scales [N, units, 1] of K inputs of the rows [N]. Past a row's end, both are zero."""
+    UNITS: tl.constexpr = (INPUTS + _UNIT - 1) // _UNIT
+    AT_ONCE: tl.constexpr = K // _UNIT
+    word = step * (4 * AT_ONCE) + tl.arange(0, 4 * AT_ONCE)[None, :]
+    unit = step * AT_ONCE + tl.arange(0, AT_ONCE)[None, :]
+    words_ptrs = data_ptr.to(tl.pointer_type(tl.int32)) + row[:, None] * (4 * UNITS) + word
+    scales_ptrs = scales_ptr + row[:, None] * (UNITS + _FACTOR_SIZE) + unit
+    if UNITS % AT_ONCE:
+        words, scales = tl.load(words_ptrs, word < 4 * UNITS, 0), tl.load(scales_ptrs, unit < UNITS, 0)
+    else:
+        words, scales = tl.load(words_ptrs), tl.load(scales_ptrs)
+    return tl.reshape(words, (row.shape[0], AT_ONCE, 4)), scales[:, :, None]
+
+
+@triton.jit
+def load_factors(scales_ptr: tl.tensor, row: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    UNITS: tl.constexpr = (INPUTS + _UNIT - 1) // _UNIT
+    pointers = scales_ptr + row * (UNITS + _FACTOR_SIZE) + UNITS
+    if UNITS % 2:  # They are not aligned.
+        low, high = tl.load(pointers).to(tl.int32), tl.load(pointers + 1).to(tl.int32)
+        return (low & 0xFFFF | high << 16).to(tl.float32, bitcast=True)
+    else:
+        return tl.load(pointers.to(tl.pointer_type(tl.float32)))
+
+
+@triton.jit
+def dot_nvfp4(words: tl.tensor, scales: tl.tensor, x: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """Adds the rows times x [K, M] to product [N, M], which `finish_nvfp4` completes."""
+    if x.dtype == tl.bfloat16:
+        return tl.dot(_unpack_bfloat16(words, scales), x, product)
+    else:
+        return tl.dot(unpack_nvfp4(words, scales, 1.0).to(x.dtype), x, product, input_precision="ieee")
+
+
+@triton.jit
+def finish_nvfp4(product: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return product * (factors * _BFLOAT16_LOSS if DTYPE == tl.bfloat16 else factors)[:, None]
+
+
+@triton.jit
+def _multiply(x: tl.tuple, first: tl.tensor, second: tl.tensor, sums: tl.tuple) -> tl.tuple:
+    """One step of the tensor cores: the upper rows get x[0] and x[2] times the pairs, and the lower x[1] and x[3]."""
+    return tl.inline_asm_elementwise(
+        """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+           {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};""",
+        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", [x[0], x[1], x[2], x[3], first, second, sums[0], sums[1], sums[2], sums[3]],
+        dtype=(tl.float32, tl.float32, tl.float32, tl.float32), is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _diagonal(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Lane 4g + t holds the columns 2t and 2t + 1 of a product's row g. All but column g become zero."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 lane, row, column; .reg .pred own; mov.u32 lane, %laneid;
+             shr.u32 row, lane, 2; shl.b32 column, lane, 1; and.b32 column, column, 6;
+             setp.eq.u32 own, row, column; selp.f32 $0, $1, 0f00000000, own; add.u32 column, column, 1;
+             setp.eq.u32 own, row, column; selp.f32 $0, $2, $0, own; }""",
+        "=&f,f,f", [even, odd], dtype=tl.float32, is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _dot_on_tensor_cores(
+    x_ptrs: tl.tensor, words: tl.tuple, scales: tl.tensor, first: tl.constexpr, INPUTS: tl.constexpr
+) -> tl.tensor:
+    """[rows, units], where only the sum of a row counts. It takes far fewer instructions than float32.
+
+    The tensor cores multiply what each four lanes hold of one operand with what every four hold of the other. So the
+    diagonal has each four's own dot product, which needs neighbouring lanes to hold units of the same row.
+    """
+    AT_ONCE: tl.constexpr = scales.shape[1]
+    by_block, pairs = _bfloat16_scales(scales), (_pairs(words[0]), _pairs(words[1]), _pairs(words[2]), _pairs(words[3]))
+    place = (first + tl.arange(0, 4 * AT_ONCE)[None, :] // 4) * (_UNIT // 2) + tl.arange(0, 4 * AT_ONCE)[None, :] % 4
+    x_ptrs = x_ptrs.to(tl.pointer_type(tl.int32))[:, None] + place
+    zero = tl.zeros(scales.shape, tl.float32)
+    upper, lower = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    for index in tl.static_range(4):
+        x = tl.load(x_ptrs + 4 * index, place + 4 * index < INPUTS // 2, 0)
+        x = quarters(tl.reshape(x, (x.shape[0], AT_ONCE, 4)))
+        scale = by_block[index // 2]
+        upper = _multiply(x, _scaled(pairs[0][index], scale), _scaled(pairs[2][index], scale), upper)
+        lower = _multiply(x, _scaled(pairs[1][index], scale), _scaled(pairs[3][index], scale), lower)
+    return _diagonal(upper[0] + lower[2], upper[1] + lower[3]) * _BFLOAT16_LOSS
+
+
+@triton.jit
+def _dot_in_float32(
+    x_ptrs: tl.tensor, words: tl.tuple, scales: tl.tensor, first: tl.constexpr, INPUTS: tl.constexpr
+) -> tl.tensor:
+    """[rows, units]."""
+    AT_ONCE: tl.constexpr = scales.shape[1]
+    by_block, pairs = _float_scales(scales), (_pairs(words[0]), _pairs(words[1]), _pairs(words[2]), _pairs(words[3]))
+    column = (first + tl.arange(0, 8 * AT_ONCE) // 8) * _UNIT + tl.arange(0, 8 * AT_ONCE) % 8
+    product = tl.zeros(scales.shape, tl.float32)
+    for index in tl.static_range(4):
+        x, total = eight_inputs(x_ptrs, column + 8 * index, INPUTS), tl.zeros_like(product)
+        for word in tl.static_range(4):
+            even, odd = _floats(pairs[word][index])
+            total += even * x[2 * word]
+            total += odd * x[2 * word + 1]
+        product += total * by_block[index // 2]
+    return product
+
+
+@triton.jit
+def dot_nvfp4_rows(
+    x_ptrs: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor,
+    INPUTS: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """As `dot_int4_rows`."""
+    N: tl.constexpr = row.shape[0]
+    UNITS: tl.constexpr = (INPUTS + _UNIT - 1) // _UNIT
+    AT_ONCE: tl.constexpr = K // _UNIT
+    factors = load_factors(scales_ptr, row, INPUTS)
+    blocks = load_units(data_ptr, scales_ptr, row, UNITS, 1, UNITS + _FACTOR_SIZE, AT_ONCE, OVERLAP)
+    product = tl.zeros((N, AT_ONCE), tl.float32)
+    for first in tl.static_range(0, UNITS, AT_ONCE):
+        words = quarters(tl.reshape(blocks[first // AT_ONCE * 2], (N, AT_ONCE, 4)))
+        scales = tl.reshape(blocks[first // AT_ONCE * 2 + 1], (N, AT_ONCE))
+        if x_ptrs.dtype.element_ty == tl.bfloat16 and INPUTS % 8 == 0:
+            product += _dot_on_tensor_cores(x_ptrs, words, scales, first, INPUTS)
+        else:
+            product += _dot_in_float32(x_ptrs, words, scales, first, INPUTS)
+    return tl.sum(product, 1) * factors
