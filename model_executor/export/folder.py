@@ -27,7 +27,7 @@ SHARD_BYTES = 2 * 2**30  # From a GPU, the host holds one shard at a time.
 
 def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = False, overwrite: bool = False) -> None:
     if settings.tensor_parallel > 1:
-        raise ConfigError("An export holds a whole model, and runs on one device. Set tensor_parallel to 1.")
+        raise ConfigError("An export is written whole. Set tensor_parallel to 1, and split it when you run it.")
     with folder_written_whole(name, overwrite) as folder:
         device = choose_device(settings.device)
         checkpoint = Checkpoint.of(settings)

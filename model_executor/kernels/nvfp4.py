@@ -2,7 +2,7 @@
 
 The values are as published, but their bits lie where they are quickest to unpack. A unit of 32 weights is four words,
 and word t holds the weights 8j + 2t and 8j + 2t + 1 as its pair j, which is how the tensor cores' threads share them.
-A shift and a mask turn a pair into two bfloat16 that are 2 ** 126 times too small: see `_pairs`.
+A shift and a mask turn a pair into two bfloat16 that are 2 ** 126 times too small: see `_pair`.
 
 A row's scales are int16: one for each unit, with the unit's first scale in its low byte, and then two that hold the
 factor. Checkpoints have one factor for a tensor, but several tensors run as one here.
@@ -70,12 +70,15 @@ def nvfp4_values(data: Tensor, scales: Tensor) -> Tensor:
 
 
 @triton.jit
-def _pairs(words: tl.tensor) -> tl.tuple:
-    """Four of the same shape, each element two bfloat16. It takes nine instructions for eight weights."""
-    unsigned = words.to(tl.uint32, bitcast=True)
-    rotated = (unsigned >> 4 | unsigned << 28).to(tl.int32, bitcast=True)
-    last = words & _ALL_BUT_MANTISSAS | words >> 8 & 0x00400040
-    return words << 6 & _PAIR_BITS, words << 2 & _PAIR_BITS, rotated & _PAIR_BITS, last
+def _pair(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """Two bfloat16 of each word. The four pairs take nine instructions in all."""
+    if INDEX < 2:
+        return words << (6 - 4 * INDEX) & _PAIR_BITS
+    elif INDEX == 2:
+        unsigned = words.to(tl.uint32, bitcast=True)
+        return (unsigned >> 4 | unsigned << 28).to(tl.int32, bitcast=True) & _PAIR_BITS
+    else:
+        return words & _ALL_BUT_MANTISSAS | words >> 8 & 0x00400040
 
 
 @triton.jit
@@ -131,10 +134,10 @@ def _in_order(pairs: tl.tuple) -> tl.tensor:
 @triton.jit
 def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, factors: tl.tensor) -> tl.tensor:
     """As `nvfp4_values`, for what `load_nvfp4` gives."""
-    pairs, by_block = _pairs(words), _float_scales(scales)
+    by_block = _float_scales(scales)
     weights = ()  # type: tuple
     for index in tl.static_range(4):
-        first, second = _floats(pairs[index])
+        first, second = _floats(_pair(words, index))
         scale = by_block[index // 2] * factors
         weights = weights + (tl.join(first * scale, second * scale),)
     return _in_order(weights)
@@ -143,10 +146,10 @@ def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, factors: tl.tensor) -> tl.
 @triton.jit
 def _unpack_bfloat16(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Without the factors, and `_BFLOAT16_LOSS` times too small."""
-    pairs, by_block = _pairs(words), _bfloat16_scales(scales)
+    by_block = _bfloat16_scales(scales)
     weights = ()  # type: tuple
     for index in tl.static_range(4):
-        first, second = _halves(_scaled(pairs[index], by_block[index // 2]))
+        first, second = _halves(_scaled(_pair(words, index), by_block[index // 2]))
         weights = weights + (tl.join(first, second),)
     return _in_order(weights)
 
@@ -227,18 +230,20 @@ def _dot_on_tensor_cores(
     diagonal has each four's own dot product, which needs neighbouring lanes to hold units of the same row.
     """
     AT_ONCE: tl.constexpr = scales.shape[1]
-    by_block, pairs = _bfloat16_scales(scales), (_pairs(words[0]), _pairs(words[1]), _pairs(words[2]), _pairs(words[3]))
-    place = (first + tl.arange(0, 4 * AT_ONCE)[None, :] // 4) * (_UNIT // 2) + tl.arange(0, 4 * AT_ONCE)[None, :] % 4
+    word = tl.arange(0, 4 * AT_ONCE)[None, :]
+    place = (first + word // 4) * (_UNIT // 2) + word % 4
     x_ptrs = x_ptrs.to(tl.pointer_type(tl.int32))[:, None] + place
-    zero = tl.zeros(scales.shape, tl.float32)
-    upper, lower = (zero, zero, zero, zero), (zero, zero, zero, zero)
-    for index in tl.static_range(4):
-        x = tl.load(x_ptrs + 4 * index, place + 4 * index < INPUTS // 2, 0)
-        x = quarters(tl.reshape(x, (x.shape[0], AT_ONCE, 4)))
-        scale = by_block[index // 2]
-        upper = _multiply(x, _scaled(pairs[0][index], scale), _scaled(pairs[2][index], scale), upper)
-        lower = _multiply(x, _scaled(pairs[1][index], scale), _scaled(pairs[3][index], scale), lower)
-    return _diagonal(upper[0] + lower[2], upper[1] + lower[3]) * _BFLOAT16_LOSS
+    by_block, zero = _bfloat16_scales(scales), tl.zeros(scales.shape, tl.float32)
+    even, odd = zero, zero
+    for half in tl.static_range(2):
+        sums = (zero, zero, even, odd)  # The words 0 and 2 add up in the upper rows, and the others go on in the lower.
+        for index in tl.static_range(4):
+            x = tl.load(x_ptrs + 4 * index, place + 4 * index < INPUTS // 2, 0)
+            x = quarters(tl.reshape(x, (x.shape[0], AT_ONCE, 4)))
+            scale = by_block[index // 2]
+            sums = _multiply(x, _scaled(_pair(words[half], index), scale), _scaled(_pair(words[half + 2], index), scale), sums)
+        even, odd = sums[2 * half], sums[2 * half + 1]
+    return _diagonal(even, odd) * _BFLOAT16_LOSS
 
 
 @triton.jit
@@ -247,13 +252,13 @@ def _dot_in_float32(
 ) -> tl.tensor:
     """[rows, units]."""
     AT_ONCE: tl.constexpr = scales.shape[1]
-    by_block, pairs = _float_scales(scales), (_pairs(words[0]), _pairs(words[1]), _pairs(words[2]), _pairs(words[3]))
+    by_block = _float_scales(scales)
     column = (first + tl.arange(0, 8 * AT_ONCE) // 8) * _UNIT + tl.arange(0, 8 * AT_ONCE) % 8
     product = tl.zeros(scales.shape, tl.float32)
     for index in tl.static_range(4):
         x, total = eight_inputs(x_ptrs, column + 8 * index, INPUTS), tl.zeros_like(product)
         for word in tl.static_range(4):
-            even, odd = _floats(pairs[word][index])
+            even, odd = _floats(_pair(words[word], index))
             total += even * x[2 * word]
             total += odd * x[2 * word + 1]
         product += total * by_block[index // 2]

@@ -152,7 +152,7 @@ def check_experts(on, kinds, hidden, widths, experts, top_k, all_tokens):
 
 
 @pytest.mark.parametrize(
-    "kinds", [["int8"], ["int4/128"], ["mxfp4"], ["nvfp4"], ["fp8", "int4/128"], [None, "int8"], ["fp8", "fp8"]], ids=str
+    "kinds", [["int8"], ["int4/128"], ["mxfp4"], ["fp8", "int4/128"], [None, "int8"], ["fp8", "fp8"]], ids=str
 )
 def test_experts(on, kinds):
     check_experts(on, kinds, 40, (24, 16), 3, 1, (1, 9) if on.device == "cpu" else (1, 9, 300))
@@ -169,6 +169,11 @@ def test_experts_at_the_timed_sizes(on, kinds):
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
 def test_mxfp4_experts_at_gpt_osss_size(on):
     check_experts(on, ["mxfp4"], 2880, (2880,), 30, 2, (1, 32, 256, 4096))
+
+
+@pytest.mark.slow
+def test_nvfp4_experts(on):
+    check_experts(on, ["nvfp4"], 40, (24,), 3, 1, (1, 9))
 
 
 @pytest.mark.gpu

@@ -41,7 +41,8 @@ both_ways = pytest.mark.parametrize("whole_experts", [False, True], ids=["sliced
 
 def loaded(folder, rank=0, size=1, whole_experts=False, **settings):
     """Its layers give their partial sums."""
-    settings, checkpoint = Settings(str(folder), dtype="float32", **settings), Checkpoint(str(folder))
+    settings = Settings(str(folder), dtype="float32", tensor_parallel=size, **settings)
+    checkpoint = Checkpoint(str(folder))
     model = build_model(settings, checkpoint, Shard(rank, size, whole_experts, id) if size > 1 else None)
     fill_model(model, settings, checkpoint, torch.device("cpu"), None)
     return model
