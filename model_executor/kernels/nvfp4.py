@@ -241,7 +241,9 @@ def _dot_on_tensor_cores(
             x = tl.load(x_ptrs + 4 * index, place + 4 * index < INPUTS // 2, 0)
             x = quarters(tl.reshape(x, (x.shape[0], AT_ONCE, 4)))
             scale = by_block[index // 2]
-            sums = _multiply(x, _scaled(_pair(words[half], index), scale), _scaled(_pair(words[half + 2], index), scale), sums)
+            sums = _multiply(
+                x, _scaled(_pair(words[half], index), scale), _scaled(_pair(words[half + 2], index), scale), sums
+            )
         even, odd = sums[2 * half], sums[2 * half + 1]
     return _diagonal(even, odd) * _BFLOAT16_LOSS
 

@@ -144,7 +144,9 @@ def launch_nvfp4(tokens):
         data = x.new_empty(*rows, inputs // 2, dtype=torch.uint8)
         return Packed(data, x.new_empty(*rows, inputs // 32 + 2, dtype=torch.int16), inputs, 32)
 
-    routes = routing.route.triton(x, [routing.Gate(x.new_empty(128, 2048).float(), None)], None, routing.Rule(8, 0, None))
+    routes = routing.route.triton(
+        x, [routing.Gate(x.new_empty(128, 2048).float(), None)], None, routing.Rule(8, 0, None)
+    )
     experts.fused_experts.triton(x, routes, [Bank(packed(128, 1536, inputs=2048), packed(128, 2048, inputs=768))])
     linear.linear.triton(x, packed(5120, inputs=2048))
 

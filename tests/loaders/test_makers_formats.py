@@ -74,7 +74,10 @@ def test_the_weights_are_the_librarys_bit_for_bit(name):
     ("name", "device"),
     [
         *((name, "cpu") for name in NAMES),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("compressed-int8", "gptq-int4", "modelopt-nvfp4")),
+        *(
+            pytest.param(name, "cuda", marks=pytest.mark.gpu)
+            for name in ("compressed-int8", "gptq-int4", "modelopt-nvfp4")
+        ),
     ],
 )
 def test_dense_layers_and_experts_run_packed(name, device, publish, start):
@@ -143,7 +146,9 @@ def test_it_exports(name, publish, start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "whole_experts"), [("compressed-w8a8", False), ("gptq-int4", True), ("modelopt-nvfp4", True)])
+@pytest.mark.parametrize(
+    ("name", "whole_experts"), [("compressed-w8a8", False), ("gptq-int4", True), ("modelopt-nvfp4", True)]
+)
 def test_it_splits_over_ranks(name, whole_experts, publish, start):
     folder, reference = publish(*written(name)[:2])
     assert_matches(answer(start(folder, tensor_parallel=2, expert_parallel=whole_experts)), reference)

@@ -133,7 +133,9 @@ def by_modelopt(tensors, recipe):
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     root, linears = linears_of(tensors)
-    mtq.quantize(root, getattr(mtq, recipe), lambda _: [x(torch.randn(4, x.in_features).bfloat16()) for x in linears.values()])
+    mtq.quantize(
+        root, getattr(mtq, recipe), lambda _: [x(torch.randn(4, x.in_features).bfloat16()) for x in linears.values()]
+    )
     own_file, plain = get_quant_config(root), {}
     for name, linear in linears.items():
         shape = linear.weight.shape

@@ -6,12 +6,12 @@ from typing import Any
 from model_executor.core.errors import CheckpointError
 from model_executor.loaders.quantized_formats.awq import Awq
 from model_executor.loaders.quantized_formats.base import OTHERWISE, Format
-from model_executor.loaders.quantized_formats.compressed_tensors import CompressedTensors
 from model_executor.loaders.quantized_formats.compressed_config import layout_of
 from model_executor.loaders.quantized_formats.compressed_fp4 import CompressedMxfp4, CompressedNvfp4
-from model_executor.loaders.quantized_formats.modelopt import MODELOPT_CONFIG, ModelOptNvfp4, modelopt
+from model_executor.loaders.quantized_formats.compressed_tensors import CompressedTensors
 from model_executor.loaders.quantized_formats.fp8 import Fp8Format
 from model_executor.loaders.quantized_formats.gptq import Gptq
+from model_executor.loaders.quantized_formats.modelopt import MODELOPT_CONFIG, ModelOptNvfp4, modelopt
 from model_executor.loaders.quantized_formats.mxfp4 import Mxfp4Format
 
 _FOUR_BIT_FLOATS = {"nvfp4-pack-quantized": CompressedNvfp4, "mxfp4-pack-quantized": CompressedMxfp4}
@@ -55,8 +55,10 @@ def refuse_undeclared(names: Iterable[str]) -> None:
     """For a config.json that calls nothing quantised. Some makers write their settings to a file of their own."""
     for name in names:
         if name.endswith(".weight_scale_2"):
-            raise CheckpointError(f"{name} is part of a ModelOpt NVFP4 weight, but config.json has no quantization_config, and there is no "
- f"{MODELOPT_CONFIG}. Copy that file from the checkpoint's source.")
+            raise CheckpointError(
+                f"{name} is part of a ModelOpt NVFP4 weight, but config.json has no quantization_config, and there "
+                f"is no {MODELOPT_CONFIG}. Copy that file from the checkpoint's source."
+            )
         if name.endswith(".qweight"):
             raise CheckpointError(
                 f"{name} is part of a GPTQ or AWQ weight, but config.json has no quantization_config. "

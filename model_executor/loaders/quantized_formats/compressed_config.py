@@ -1,11 +1,18 @@
 """What all of compressed-tensors' layouts share: `config_groups`, with their targets, and the ignore list."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from model_executor.core.errors import CheckpointError
-from model_executor.loaders.quantized_formats.base import CALIBRATION, OTHERWISE, Format, compiled, matches_module, names_under
+from model_executor.loaders.quantized_formats.base import (
+    CALIBRATION,
+    OTHERWISE,
+    Format,
+    compiled,
+    matches_module,
+    names_under,
+)
 
 NAME = "compressed-tensors"
 _LAYOUT = ("format", "type", "num_bits", "symmetric", "strategy", "group_size", "block_structure")

@@ -1,6 +1,5 @@
 """compressed-tensors, as LLM Compressor writes it: int4, int8 and FP8 weights."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ from torch import Tensor
 
 from model_executor.core.errors import CheckpointError
 from model_executor.kernels.packed import Packed
-from model_executor.loaders.quantized_formats.base import (
-FLOATS, Shape, require_groups_in_order)
+from model_executor.loaders.quantized_formats.base import FLOATS, Shape, require_groups_in_order
 from model_executor.loaders.quantized_formats.compressed_config import CompressedFormat
 from model_executor.loaders.quantized_formats.fp8 import SQUARE_BLOCKS, Blocks
 from model_executor.loaders.quantized_formats.integers import Integers
@@ -79,5 +77,3 @@ class CompressedTensors(CompressedFormat):
         values = integers.unpack(words)
         zeros = integers.unpack(zero_words[0].mT).mT[..., : values.shape[-2], :] if zero_words else None
         return integers.packed(values, self.blocks.by_row(scales, values.shape), zeros)
-
-
