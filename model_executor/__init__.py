@@ -15,7 +15,13 @@ from model_executor.core.errors import (
 )
 from model_executor.core.params import PoolingParams, SamplingParams
 from model_executor.core.prompt import Prompt
-from model_executor.core.registry import register_format, register_layer, register_model, register_scheme
+from model_executor.core.registry import (
+    register_drafter,
+    register_format,
+    register_layer,
+    register_model,
+    register_scheme,
+)
 
 if TYPE_CHECKING:
     from model_executor.api.async_runner import AsyncRunner
@@ -34,6 +40,7 @@ __all__ = [
     "RequestError",
     "Runner",
     "SamplingParams",
+    "register_drafter",
     "register_format",
     "register_layer",
     "register_model",

@@ -16,8 +16,10 @@ from model_executor.models import CausalLM, Model
 from model_executor.weights.packed_weight import count_weights, operand
 from model_executor.weights.quantization import packable
 from model_executor.weights.sharding import Shard
+from model_executor.worker.drafters import Source, build_drafter
 from model_executor.worker.logprobs import ROWS_AT_ONCE
 from model_executor.worker.memory import Memory, cache_slabs, memory_of
+from model_executor.worker.speculating import make_worker
 from model_executor.worker.worker import Worker
 
 _TEXT_PARTS = ("embed_tokens", "embeddings", "layers", "norm", "lm_head")
@@ -139,11 +141,13 @@ def _meta_model(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Mo
 
 def _meta_worker(settings: Settings, checkpoint: Checkpoint) -> Worker:
     model = _meta_model(settings, checkpoint)
-    return Worker(model, settings, settings.max_model_len or model.config.max_positions)
+    shard = Shard(0, settings.tensor_parallel, settings.expert_parallel) if settings.tensor_parallel > 1 else None
+    drafter = build_drafter(Source(model, settings, checkpoint, shard=shard))
+    return make_worker(model, drafter, settings, settings.max_model_len or model.config.max_positions)
 
 
 def _fit(worker: Worker, settings: Settings, device: str, memory: Memory) -> tuple[MemoryPlan, str | None]:
-    weights, working = _bytes(worker.model), _working_bytes(worker)
+    weights, working = _bytes(worker.modules()), _working_bytes(worker)
     layout = worker.layout
     slabs, problem = 0, None
     if weights > memory.free:

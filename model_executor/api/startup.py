@@ -14,6 +14,7 @@ from model_executor.core.errors import ConfigError
 from model_executor.core.phases import Phases
 from model_executor.engine.loop import Engine
 from model_executor.engine.scheduler import Scheduler
+from model_executor.engine.speculation import SpeculatingEngine
 from model_executor.loaders.build import build_model, choose_device, fill_model, require_cache_support
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.tokenizer import load_tokenizer
@@ -32,7 +33,10 @@ from model_executor.requests.prompts import PromptReader
 from model_executor.requests.replies import Replies
 from model_executor.requests.text import Tokenizer
 from model_executor.weights.sharding import Shard
+from model_executor.worker.draft_costs import DraftRehearsal
+from model_executor.worker.drafters import Source, build_drafter
 from model_executor.worker.memory import cache_slabs, memory_of
+from model_executor.worker.speculating import SpeculatingWorker, make_worker
 from model_executor.worker.warmup import Warmup, prepare_triton
 from model_executor.worker.worker import Worker
 
@@ -75,16 +79,25 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     elif state_dict is not None:
         raise ConfigError("The other ranks cannot see a state_dict. Save it as safetensors, or run under torchrun.")
     ranks = Ranks(group := Group(0, settings.tensor_parallel, device, settings.rank_timeout))
-    model = build_model(settings, checkpoint, Shard(0, group.size, settings.expert_parallel, group.add_up), phases)
+    shard = Shard(0, group.size, settings.expert_parallel, group.add_up)
+    model = build_model(settings, checkpoint, shard, phases)
     try:
         if place is None:
             ranks.start(worker_settings(settings, model))
         else:
             ranks.join(place)
-        return _assemble(model, settings, checkpoint, device, state_dict, phases, ranks)
+        return _assemble(model, settings, checkpoint, device, state_dict, phases, ranks, shard)
     except BaseException:
         ranks.close()
         raise
+
+
+def _engine(worker: Worker, scheduler: Scheduler, phases: Phases) -> Engine:
+    if not isinstance(worker, SpeculatingWorker):
+        return Engine(worker, scheduler)
+    costs = DraftRehearsal(worker).costs() if worker.adapts else None
+    phases.end("costs of drafts")
+    return SpeculatingEngine(worker, scheduler, costs)
 
 
 def _is_split(settings: Settings) -> bool:
@@ -99,6 +112,7 @@ def _assemble(
     state_dict: Mapping[str, Any] | None,
     phases: Phases,
     ranks: Ranks | None = None,
+    shard: Shard | None = None,
 ) -> Parts:
     phases.end("build")
     filled_in = settings
@@ -111,7 +125,10 @@ def _assemble(
     if "generate" in model.tasks:
         checkpoint.warn_of_unavailable_defaults()
     phases.end("tokenizer and processor")
+    drafter = build_drafter(Source(model, settings, checkpoint, state_dict, shard))
     fill_model(model, settings, checkpoint, device, state_dict)
+    if drafter is not None:
+        drafter.load(device)
 
     max_length, causal = settings.max_model_len or model.config.max_positions, model.config.causal
     if not causal:  # An encoder takes a prompt in one step.
@@ -122,7 +139,7 @@ def _assemble(
     if processor is not None and (span := processor.longest_whole_span()):
         budget = max(settings.max_num_batched_tokens, span + settings.max_num_seqs)  # beside a row of every other
         settings = replace(settings, max_num_batched_tokens=budget)
-    worker = Worker(model, settings, max_length, None if ranks is None else LeadLink(ranks, settings))
+    worker = make_worker(model, drafter, settings, max_length, None if ranks is None else LeadLink(ranks, settings))
     if ranks is not None:
         require_same_cache(ranks, worker.layout)
     phases.end("weights")
@@ -138,6 +155,8 @@ def _assemble(
         phases.end("KV cache")
         if settings.warmup:
             warmup.finish()
+        scheduler = Scheduler(CacheManager(worker.layout, slabs, worker.copy_unit), settings, chunked=causal)
+        engine = _engine(worker, scheduler, phases)
 
     longest = worker.layout.longest_request(slabs, max_length, worker.max_tokens)
     limits = {"max_model_len": max_length, "kv_cache_tokens": longest}
@@ -154,8 +173,6 @@ def _assemble(
     )
     replies = Replies(tokenizer, prompts.format, admission.grammars)
     pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings)
-    cache = CacheManager(worker.layout, slabs, worker.copy_unit)
-    engine = Engine(worker, Scheduler(cache, settings, chunked=causal))
     return Parts(
         filled_in, tokenizer, processor, prompts, replies, admission, pooling, engine, warmup, dict(phases.seconds)
     )

@@ -108,17 +108,17 @@ class CacheManager:
         sequence.reach = self._reach(sequence)
         return True
 
-    def grow(self, sequence: CachedSequence, end: int) -> bool:
-        """Give a request the pages for its positions up to `end`, and take those behind its windows."""
+    def grow(self, sequence: CachedSequence, start: int, end: int) -> bool:
+        """Give a request the pages to feed positions [start, end), and take those behind its windows."""
         for index in self.windowed:
-            self._give_back(self.pools[index], sequence.tables[index], self.kinds[index].first_page(sequence.computed))
+            self._give_back(self.pools[index], sequence.tables[index], self.kinds[index].first_page(start))
         fresh = self.allocate(self._missing_pages(sequence, end))
         if fresh is None:
             return False
         for table, units in zip(sequence.tables, fresh, strict=True):
             table.extend(units)
         # After a chunk of many rows, the next step has many pages to give back.
-        sequence.reach = end if self.windowed and end - sequence.computed > 1 else self._reach(sequence)
+        sequence.reach = end if self.windowed and end - start > 1 else self._reach(sequence)
         return True
 
     @staticmethod

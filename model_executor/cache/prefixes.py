@@ -22,7 +22,7 @@ _SALT_FOLLOWS = b"\xff" * 4  # No token has this id,
 _CALLER_FOLLOWS = b"\xfe" + b"\xff" * 3  # nor this one.
 _WORTH_WAITING = 4  # pages. For fewer, computing them again costs less than starting two steps later.
 _REWRITTEN_TOKENS = 16  # The next turn's template may change so many at a prompt's end.
-_ANSWER_SAVES = 64  # An answer's state is saved at each multiple of this, and the last save is kept.
+ANSWER_SAVES = 64  # An answer's state is saved at each multiple of this, and the last save is kept.
 _LOOKED_AHEAD = 16  # waiting requests, for each of which a prompt saves its states where the two part
 
 
@@ -106,7 +106,7 @@ class PrefixCache:
         """After the chunks' pass has been launched, and before the next."""
         for chunk in chunks if self.enabled and self._manager.states else ():
             request = chunk.sequence
-            answering = chunk.end > request.prompt_length and chunk.end % _ANSWER_SAVES == 0
+            answering = chunk.end > request.prompt_length and chunk.end % ANSWER_SAVES == 0
             if request.computed != chunk.end or request.tainted or not (answering or chunk.end in request.save_points):
                 continue
             key = _key_before(request, chunk.end)

@@ -1,12 +1,15 @@
-"""Show the registered models, layers, quantisation schemes and reply formats, and the plugin that each came from."""
+"""Show the registered models, layers, schemes, reply formats and drafters, and the plugin that each came from."""
 
 import argparse
 import json
 from importlib import import_module
 
 from model_executor.config.settings import load_settings
-from model_executor.core.registry import FORMATS, LAYERS, MODELS, SCHEMES, Registry
+from model_executor.core.registry import DRAFTERS, FORMATS, LAYERS, MODELS, SCHEMES, Registry
 from model_executor.loaders.plugins import import_plugins, provider
+
+
+_SECTIONS = {"models": MODELS, "layers": LAYERS, "schemes": SCHEMES, "formats": FORMATS, "drafters": DRAFTERS}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import_module("model_executor.requests.formats")
+    import_module("model_executor.worker.drafters")
     # Settings must name a model, though none is opened here.
     import_plugins(load_settings(arguments.config, {"model": "unused", "plugins": arguments.plugins}).plugins)
     sections = {
@@ -24,12 +28,12 @@ def run(arguments: argparse.Namespace) -> None:
             name: {"class": f"{cls.__module__}.{cls.__qualname__}", "from": _source(registry, name)}
             for name, cls in sorted(registry.items())
         }
-        for title, registry in (("models", MODELS), ("layers", LAYERS), ("schemes", SCHEMES), ("formats", FORMATS))
+        for title, registry in _SECTIONS.items()
     }
     if arguments.json:
         print(json.dumps(sections, indent=2))
         return
-    names = max(map(len, [*MODELS, *LAYERS, *SCHEMES, *FORMATS]))
+    names = max(len(name) for rows in sections.values() for name in rows)
     sources = max(len(row["from"]) for rows in sections.values() for row in rows.values())
     for title, rows in sections.items():
         print(f"{title}:")

@@ -24,6 +24,7 @@ _FREE_TO_CHANGE = (
     "tensor_parallel",
     "expert_parallel",
     "rank_timeout",
+    "speculation",
 )
 # Results on users' disks hold checksums that were made with these, and would not resume after a change.
 _MODEL_FILES = ("*config.json", "tokenizer.*", "chat_template.*", "model_executor.json")

@@ -23,9 +23,11 @@ WEIGHT_PARTS = ("text_experts", "image_experts", "linear")
 ALL_WEIGHTS = "weights"  # the scheme of those parts that the model has, and that are not named
 _QUANTIZED_PARTS = (*WEIGHT_PARTS, "kv_cache", ALL_WEIGHTS)
 _SAMPLING_KEYS = tuple(spec.name for spec in fields(SamplingParams))
+MOST_DRAFTS = 15  # With its last token, a sequence's rows then fit a page.
 _NESTED: dict[str, Collection[str] | None] = {
     "quantization": _QUANTIZED_PARTS,
     "sampling": _SAMPLING_KEYS,
+    "speculation": ("method", "tokens", "model"),
     "layers": None,  # the registry knows these names, once the plugins have loaded
 }
 
@@ -156,6 +158,22 @@ def _layers(value: Any) -> dict[str, str]:
     return swaps
 
 
+def _speculation(value: Any) -> dict[str, Any]:
+    """Empty without speculation. The registry knows the methods, once the plugins have loaded."""
+    given = _section("speculation", value)
+    if not given or str(given.get("method")).strip().lower() == "none":
+        return {}
+    if not isinstance(given.get("method"), str):
+        raise BadValue("a method's name, or a mapping that has one, as {method: ngram, tokens: 4}.")
+    checks = {"method": str.strip, "tokens": lambda count: whole(1, MOST_DRAFTS)(_from_text(count)), "model": _model}
+    for key, item in given.items():
+        try:
+            given[key] = checks[key](item)
+        except BadValue as wanted:
+            raise ConfigError(f"speculation.{key} is {brief(item)}, but must be {wanted}") from None
+    return given
+
+
 def sampling_from(given: Mapping[str, Any]) -> SamplingParams:
     """From a file or from flags, where a number or a truth value may come as text. Raises `RequestError`."""
     texts = ("stop", "bad_words", "ignore_generation_keys", *ANSWER_FORMS)
@@ -223,6 +241,9 @@ class Settings:
     plugins: tuple[str, ...] = option(_plugins, (), "Modules or files to import, which register models and layers.")
     layers: Mapping[str, str] = option(_layers, dict, "Registered layers to swap, as {rms_norm: my_norm}.")
     sampling: SamplingParams = option(_sampling, SamplingParams, "Defaults for requests, as {temperature: 0.8}.")
+    speculation: Mapping[str, Any] = option(
+        _speculation, dict, "auto, or how to draft tokens for a step to verify, as {method: ngram, tokens: 4}."
+    )
 
     def __post_init__(self) -> None:
         check_fields(self, ConfigError)
@@ -277,10 +298,11 @@ def _read_source(source: str | os.PathLike[str]) -> dict[str, Any]:
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     folder = path.absolute().parent
-    if isinstance(model := values.get("model"), str) and model.strip():
-        nearby = folder / os.path.expanduser(model)
-        if os.path.isdir(nearby) or (model.startswith(".") and not os.path.isdir(model)):
-            values["model"] = os.path.realpath(nearby)
+    for section in (values, values.get("speculation", {})):
+        if isinstance(model := section.get("model"), str) and model.strip():
+            nearby = folder / os.path.expanduser(model)
+            if os.path.isdir(nearby) or (model.startswith(".") and not os.path.isdir(model)):
+                section["model"] = os.path.realpath(nearby)
     template = values.get("chat_template")
     if isinstance(template, str) and not _is_template(template) and os.path.isfile(folder / template):
         values["chat_template"] = folder / template
@@ -311,12 +333,14 @@ def _section(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, SamplingParams):
         value = value.given()
     elif isinstance(value, str):
-        if value.strip().lower() != "none":
+        if value.strip().lower() != "none" or name == "speculation":
             value = parse_yaml(value)
         else:
             value = dict.fromkeys((ALL_WEIGHTS, "kv_cache"), "none") if name == "quantization" else None
     if name == "quantization" and isinstance(value, str):
         value = {ALL_WEIGHTS: value}
+    if name == "speculation" and isinstance(value, str):
+        value = {"method": value}
     if not isinstance(value, Mapping | None):
         raise ConfigError(f"{name} is {brief(value)}, but must be a mapping, written {{key: value}}.")
     return {key: item for key, item in _named(value or {}, _NESTED[name], f"{name}.").items() if item is not None}

@@ -23,6 +23,7 @@ class StepShape(NamedTuple):
     typed: bool = False  # whether it has `token_types`
     injected: bool = False  # whether it has `injected` features
     shared: bool = False  # whether it has a `SharedPrefix`
+    width: int = 1  # Above 1, the step verifies drafts: each sequence has so many rows, its last token's and theirs.
 
 
 class SharedPrefix(NamedTuple):
@@ -46,6 +47,7 @@ class Sequences:
     decodes: int | None  # as in `StepShape`
     host_lengths: Sequence[int] = ()  # `lengths` without asking the device; empty in a CUDA graph
     shared: SharedPrefix | None = None
+    width: int = 1  # as in `StepShape`
 
 
 class Places(NamedTuple):

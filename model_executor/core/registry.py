@@ -1,4 +1,4 @@
-"""Names for layers, models, schemes and reply formats, which all runners of a process share."""
+"""Names for layers, models, schemes, reply formats and drafters, which all runners of a process share."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -62,7 +62,8 @@ LAYERS = Registry("layer")
 MODELS = Registry("model", plugins_win=True)
 SCHEMES = Registry("scheme")
 FORMATS = Registry("format", plugins_win=True)
-REGISTRIES = MODELS, LAYERS, SCHEMES, FORMATS
+DRAFTERS = Registry("drafter")
+REGISTRIES = MODELS, LAYERS, SCHEMES, FORMATS, DRAFTERS
 
 
 def register_layer(name: str) -> Callable[[Class], Class]:
@@ -83,6 +84,11 @@ def register_scheme(name: str) -> Callable[[Class], Class]:
 def register_format(name: str) -> Callable[[Class], Class]:
     """Class decorator: read with this `Format` the replies of each model whose chat template holds its `signs`."""
     return FORMATS.register((name,))
+
+
+def register_drafter(name: str) -> Callable[[Class], Class]:
+    """Class decorator: name a `Drafter`, so that the `speculation` setting can choose it."""
+    return DRAFTERS.register((name,))
 
 
 def is_built_in(cls: type) -> bool:

@@ -78,6 +78,8 @@ class Request(CachedSequence):
     last_answer_save: bytes = b""  # the key of the states that were saved last within the answer
     tainted: bool = False  # Its pages may hold NaN, and no more are offered.
     cached_tokens: int | None = None  # None until it is first scheduled
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None

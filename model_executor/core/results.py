@@ -86,6 +86,8 @@ class Result:
     reasoning: str | None = None  # None if there was none
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     reasoning_tokens: int = 0
+    drafted_tokens: int = 0  # with speculation: the drafts that were verified
+    accepted_tokens: int = 0  # those of them that are in `token_ids`
 
     @property
     def message(self) -> dict[str, Any]:

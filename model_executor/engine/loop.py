@@ -138,7 +138,7 @@ class Engine:
         # One-row chunks first. Attention takes them from the front and the others from the back: longest first.
         chunks.sort(key=lambda chunk: chunk.end if chunk.end - chunk.start > 1 else -chunk.end)
         with interrupt.allowed():  # On a CPU, a pass can take minutes.
-            outputs = self.worker.forward(chunks) if chunks else None
+            outputs = self._forward(chunks) if chunks else None
         if self._in_flight is not None:
             self._collect(self._in_flight)
             self._in_flight = None
@@ -146,10 +146,16 @@ class Engine:
             self._fail_starved(scheduler.starved)
         if outputs is None:
             return
-        scheduler.prefixes.save_states(chunks)
-        probe = _probe(outputs.hidden) if scheduler.prefixes.enabled and len(outputs.hidden) > len(chunks) else None
+        has_prompts = chunks[-1].end - chunks[-1].start > 1
+        probe = _probe(outputs.hidden) if scheduler.prefixes.enabled and has_prompts else None
         pooled, draw = self._emit(chunks, outputs)
+        if draw is not None:
+            self.worker.inputs.keep_drawn(draw.tokens)
+        scheduler.prefixes.save_states(chunks)
         self._in_flight = _InFlight(chunks, probe, pooled, draw, Fence(self.worker.device))
+
+    def _forward(self, chunks: list[Chunk[Request]]) -> StepOutputs:
+        return self.worker.forward(chunks)
 
     def _encode(self, chunk: Chunk[Request]) -> bool:
         try:
@@ -171,12 +177,8 @@ class Engine:
             end_row += chunk.end - chunk.start
             if request.finish_reason is not None:
                 continue
-            for reader in request.readers:
-                end = min(reader.end, chunk.end)
-                if reader.next < end:
-                    shift = end_row - chunk.end  # from a position to its row
-                    reader.read(outputs, slice(reader.next + shift, end + shift), worker.logits)
-                    reader.next = end
+            if request.readers:
+                self._read(chunk, outputs, end_row)
             if request.sampling is None:
                 pooling.append(request)
             elif chunk.end == len(request.token_ids):
@@ -189,9 +191,15 @@ class Engine:
         hidden = outputs.hidden
         if len(drawing) < end_row:
             hidden = hidden.index_select(0, upload(last_rows, hidden.device))
-        draw = worker.sampler.sample(worker.logits(hidden), drawing)
-        worker.inputs.keep_drawn(draw.tokens)
-        return pooled, draw
+        return pooled, worker.sampler.sample(worker.logits(hidden), drawing)
+
+    def _read(self, chunk: Chunk[Request], outputs: StepOutputs, end_row: int) -> None:
+        shift = end_row - chunk.end  # from a position to its row
+        for reader in chunk.sequence.readers:
+            end = min(reader.end, chunk.end)
+            if reader.next < end:
+                reader.read(outputs, slice(reader.next + shift, end + shift), self.worker.logits)
+                reader.next = end
 
     def _collect(self, step: _InFlight) -> None:
         step.fence.wait()
@@ -214,11 +222,14 @@ class Engine:
         for request, token in zip(draw.requests, draw.host_tokens.tolist(), strict=True):
             request.pending_row = None
             if token == FAILED or request in draw.errors:
-                self._finish(request, "error", request.refusal or draw.errors.get(request, _NO_TOKEN))
+                self._fail_draw(request, draw)
             elif request.finish_reason is None:
                 if request in logprobs:
                     request.logprobs.append(logprobs[request])
                 self._append(request, token)
+
+    def _fail_draw(self, request: Request, draw: Draw) -> None:
+        self._finish(request, "error", request.refusal or draw.errors.get(request, _NO_TOKEN))
 
     def _append(self, request: Request, token: int) -> None:
         forced = bool(request.forced_tokens)  # Such an end token does not mean that the answer is whole.

@@ -136,7 +136,7 @@ class Scheduler:
         start = request.computed
         end = min([request.known, start + budget, *(point for point in request.save_points if point > start)])
         end = request.last_cut(end)
-        while request in self.running and end > request.reach and not self.cache.grow(request, end):
+        while request in self.running and end > request.reach and not self.cache.grow(request, start, end):
             self.preempt_newest()
         if request not in self.running:
             return None

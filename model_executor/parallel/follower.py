@@ -30,8 +30,10 @@ from model_executor.parallel.links import LAID_OUT, MEASURE, GroupLink
 from model_executor.parallel.ranks import CLOSED, GO_ON
 from model_executor.parallel.torchrun import common_settings
 from model_executor.weights.sharding import Shard
+from model_executor.worker.drafters import Source, build_drafter
 from model_executor.worker.memory import memory_of
-from model_executor.worker.worker import Step, Worker
+from model_executor.worker.speculating import make_worker
+from model_executor.worker.worker import Step
 
 
 def work(given: WorkerSettings, rank: int, device: torch.device, store_file: str) -> NoReturn:
@@ -84,13 +86,17 @@ def _report(error: Exception, rank: int, store: dist.Store) -> None:
 @torch.no_grad()
 def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapping[str, Any] | None) -> None:
     checkpoint = Checkpoint.of(settings)
-    model = build_model(settings, checkpoint, Shard(group.rank, group.size, settings.expert_parallel, group.add_up))
+    shard = Shard(group.rank, group.size, settings.expert_parallel, group.add_up)
+    model = build_model(settings, checkpoint, shard)
+    drafter = build_drafter(Source(model, settings, checkpoint, state_dict, shard))
     fill_model(model, settings, checkpoint, group.device, state_dict)
+    if drafter is not None:
+        drafter.load(group.device)
     store.set(f"loaded/{group.rank}", "")
     store.wait(["loaded"], PATIENCE)
     settings = replace(settings, max_num_batched_tokens=int(store.get("loaded")))  # as rank 0 has fitted it
     link = GroupLink(group, settings)
-    worker = Worker(model, settings, settings.max_model_len or model.config.max_positions, link)
+    worker = make_worker(model, drafter, settings, settings.max_model_len or model.config.max_positions, link)
     store.set(f"{LAID_OUT}/{group.rank}", repr(worker.layout.kinds))
     compiling = ExitStack()
     while True:

@@ -69,7 +69,12 @@ def torchrun_store(place: Place) -> dist.Store:
 
 def worker_settings(settings: Settings, model: Model) -> WorkerSettings:
     """A fresh interpreter has not run the caller's script, so it is sent what that may have registered."""
-    names = {*settings.quantization.values(), *settings.layers, *settings.layers.values()}
+    names = {
+        *settings.quantization.values(),
+        *settings.layers,
+        *settings.layers.values(),
+        settings.speculation.get("method"),
+    }
     used = [{name: cls for name, cls in each.items() if name in names or cls is type(model)} for each in REGISTRIES]
     classes = (cls for each in used for cls in each.values())
     local = [cls.__name__ for cls in classes if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__]

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
 
-_COMMON = "dtype weights quantization layers runner expert_parallel max_model_len max_num_seqs max_num_batched_tokens"
+_COMMON = (
+    "dtype weights quantization layers runner expert_parallel max_model_len max_num_seqs max_num_batched_tokens "
+    "speculation"
+)
 
 
 @dataclass(frozen=True)

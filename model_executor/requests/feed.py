@@ -64,6 +64,14 @@ class Feed:
         return self.request.cached_tokens or 0
 
     @property
+    def drafted_tokens(self) -> int:
+        return self.request.drafted_tokens
+
+    @property
+    def accepted_tokens(self) -> int:
+        return self.request.accepted_tokens
+
+    @property
     def reasoning_tokens(self) -> int:
         return self.text.reasoning_tokens if isinstance(self.text, ReplyStream) else 0
 
@@ -126,6 +134,8 @@ class Feed:
             reasoning=text_of(events, Reasoning) or None,
             tool_calls=tool_calls_of(events),
             reasoning_tokens=self.reasoning_tokens,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
 
     def _finish_reason(self) -> FinishReason | None:

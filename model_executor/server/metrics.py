@@ -24,6 +24,8 @@ class Metrics(Observer):
         self._generated = 0
         self._prompt = 0
         self._cached = 0
+        self._drafted = 0
+        self._accepted = 0
         self._scrapes = deque([(time.monotonic(), 0)])
         self._first_token = Histogram(
             f"{_PREFIX}time_to_first_token_seconds", "From a call's arrival.", registry=self._registry, buckets=_SECONDS
@@ -41,6 +43,8 @@ class Metrics(Observer):
         self._finished.labels(reason).inc()
         self._prompt += feed.prompt_length
         self._cached += feed.cached_tokens
+        self._drafted += feed.drafted_tokens
+        self._accepted += feed.accepted_tokens
 
     def scrape(self, with_experts: bool) -> bytes:
         """May wait for a step. One at a time."""
@@ -65,6 +69,8 @@ class Metrics(Observer):
             ("generated_tokens", "Tokens generated.", self._generated),
             ("prompt_tokens", "Prompt tokens of the sequences that ended.", self._prompt),
             ("cached_tokens", "Those of them that the prefix cache supplied.", self._cached),
+            ("drafted_tokens", "Drafts that were verified for the sequences that ended.", self._drafted),
+            ("accepted_tokens", "Those of them that were right.", self._accepted),
             ("preemptions", "Times a sequence had to give up its pages.", load.preemptions),
         ):
             yield CounterMetricFamily(_PREFIX + name, text, value)

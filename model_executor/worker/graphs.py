@@ -1,15 +1,16 @@
-"""CUDA graphs of the model: for steps in which every sequence has one row, and for short steps of any rows."""
+"""CUDA graphs of the model: for steps of one row a sequence, for short steps of any rows, and for steps of drafts."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from threading import Lock
+from typing import Any
 
 import torch
 
-from model_executor.core.batch import StepOutputs, StepShape
+from model_executor.core.batch import StepShape
 from model_executor.worker.shared_prefix import MIN_SHARERS
 
 _one_capture = Lock()  # at a time in a process, as torch requires
@@ -17,6 +18,7 @@ _MIXED_ROWS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 
 # With more rows times weights in a layer, the device takes longer over the layer than the host does to launch it.
 _HOST_BOUND_WORK = 2**36
 _ALWAYS_GRAPHED_ROWS = 256
+_VERIFIED_SEQUENCES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
 
 
 @cache
@@ -40,6 +42,12 @@ class GraphShapes:
         most = min(max(_HOST_BOUND_WORK // max(layer_weights, 1), _ALWAYS_GRAPHED_ROWS), _MIXED_ROWS[-1])
         self._mixed = sorted({min(size, max_tokens) for size in _MIXED_ROWS if size <= most})
         self.most_rows = max(self._decoding[-1], self._mixed[-1])
+        self._verifying: dict[int, list[int]] = {}
+
+    def add_width(self, width: int, most_sequences: int) -> None:
+        """For steps that verify drafts."""
+        self._verifying[width] = _up_to(most_sequences, _VERIFIED_SEQUENCES)
+        self.most_rows = max(self.most_rows, width * most_sequences)
 
     def all(self) -> list[StepShape]:
         """The largest first, so that the others fit in its memory."""
@@ -47,10 +55,15 @@ class GraphShapes:
         shapes += [StepShape(rows, rows, rows, shared=True) for rows in self._sharing]
         for media in {False, any(self._media.values())}:
             shapes += [self._mixed_shape(rows, media) for rows in self._mixed]
+        for width, counts in self._verifying.items():
+            shapes += [_verifying_shape(count, width) for count in counts]
         return sorted(shapes, key=lambda shape: -shape.rows)
 
     def padded(self, shape: StepShape) -> StepShape | None:
         """None for a step that is too large to gain from a graph."""
+        if shape.width > 1:
+            counts = self._verifying[shape.width]
+            return _verifying_shape(counts[bisect_left(counts, shape.sequences)], shape.width)
         media = shape.typed or shape.injected
         if shape.decodes == shape.rows and not media:
             sizes = self._sharing if shape.shared else self._decoding
@@ -65,25 +78,31 @@ class GraphShapes:
         return StepShape(rows, min(rows, self._max_sequences) + 1, None, **(self._media if media else {}))
 
 
+def _verifying_shape(sequences: int, width: int) -> StepShape:
+    return StepShape(sequences * width, sequences, 0, width=width)
+
+
 def _up_to(most: int, sizes: Iterable[int]) -> list[int]:
     return [*(size for size in sizes if size < most), most]
 
 
 class Graphs:
+    """A pass of the model has its shape as its key."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.captured: dict[StepShape, tuple[torch.cuda.CUDAGraph, StepOutputs]] = {}
+        self.captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def capture(self, shape: StepShape, run: Callable[[], StepOutputs]) -> None:
+    def capture(self, key: Hashable, run: Callable[[], Any]) -> None:
         """`run` is called twice, so its inputs must be all padding."""
         run()  # Kernels cannot be loaded during a capture.
         graph, stream = torch.cuda.CUDAGraph(), capture_stream(self._device)
         with _one_capture, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
             outputs = run()
-        self.captured[shape] = graph, outputs
+        self.captured[key] = graph, outputs
 
-    def replay(self, shape: StepShape) -> StepOutputs:
-        graph, outputs = self.captured[shape]
+    def replay(self, key: Hashable) -> Any:
+        graph, outputs = self.captured[key]
         graph.replay()
         return outputs

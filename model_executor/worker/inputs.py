@@ -35,6 +35,7 @@ class StepInputs:
     def __init__(self, largest: StepShape, max_length: int, axes: int, kinds: list[Kind], device: torch.device) -> None:
         self._axes, self._kinds, self._device = axes, kinds, device
         self._front = _aligned(largest.sequences)
+        self.no_origin = largest.sequences - 1
         tables = 1 + sum(kind.paged for kind in kinds) * largest.sequences * pages_for(max_length)
         size = self._front + sum(map(_aligned, self._sizes(largest).values())) + tables
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
@@ -54,8 +55,15 @@ class StepInputs:
         The chunks of one row must come first. A rehearsal writes to no page but 0, and counts in no tally.
         """
         ones = [(chunk.sequence, chunk.start) for chunk in chunks if chunk.end - chunk.start == 1]
-        values = self._tokens(ones, chunks[len(ones) :]) | self._sequences(chunks, len(ones), shape)
+        longer = chunks[len(ones) :]
+        if shape.width > 1:  # The device adds the drafts, and works out the slots.
+            values, longer = self._tokens_before_drafts(chunks, shape.width), ()
+        else:
+            values = self._tokens(ones, longer)
+        values |= self._sequences(chunks, len(ones), shape)
         values["live_rows"] = array("i", [0 if rehearsal else len(values["lookups"])])
+        if shape.width > 1:  # Padding has no origin, so it stays in page 0.
+            values["lookups"].extend(range(self._front + len(values["lookups"]), self._front + shape.rows))
         self._lay_out_prompts(chunks, shape, values)
         if sharing is not None:
             values["shared"] = array("i", bytes(4 * len(chunks)))
@@ -66,7 +74,7 @@ class StepInputs:
             if not kind.paged:
                 values[f"slots {index}"] = array("i", [c.sequence.tables[index][0] * kind.stride for c in chunks])
                 continue
-            slots = _page_slots(ones, chunks[len(ones) :], index, kind.stride)
+            slots = _page_slots(ones, longer, index, kind.stride)
             values[f"slots {index}"] = array("i", [slot % PAGE_SIZE for slot in slots]) if rehearsal else slots
             own = [chunk.sequence.tables[index] for chunk in chunks]
             first = sum(map(len, tables))
@@ -84,6 +92,30 @@ class StepInputs:
         """Of the step that was packed last."""
         return self._buffer.index_select(0, self._views(shape)["lookups"])
 
+    def origins(self, shape: StepShape) -> Tensor:
+        """For the first of each `width` rows, its token's row in the last draw. Past all of those if it has none."""
+        return self._views(shape)["lookups"][:: shape.width].clamp(max=self.no_origin)
+
+    def catch_up(self, shape: StepShape, count: int, accepted: Tensor) -> None:
+        """Move the first `count` sequences, of `width` rows each, past the drafts that the last draw has accepted.
+
+        The host has packed them without knowing how many those are. `accepted` has the number for each origin.
+        """
+        views, width = self._views(shape), shape.width
+        moves = accepted.index_select(0, self.origins(shape)[:count])
+        views["positions"].view(self._axes, -1)[:, : count * width].unflatten(1, (count, width)).add_(moves[:, None])
+        lengths = views["lengths"][:count].add_(moves)
+        at = lengths[:, None] + torch.arange(-width, 0, dtype=torch.int32, device=self._device)
+        page, in_page = at // PAGE_SIZE, at % PAGE_SIZE
+        for index, kind in enumerate(self._kinds):
+            if kind.paged:
+                pages = views["pages"].index_select(0, (views[f"page_starts {index}"][:count, None] + page).flatten())
+                torch.add(in_page.flatten(), pages, alpha=PAGE_SIZE, out=views[f"slots {index}"][: count * width])
+
+    def draft_ids(self, shape: StepShape) -> Tensor:
+        """[sequences, width - 1]: where a step that verifies drafts reads them."""
+        return self._views(shape)["ids"].view(-1, shape.width)[:, 1:]
+
     def batch(
         self, shape: StepShape, layer_tensors: LayerTensors, injected: Tensor | None, host_lengths: Sequence[int]
     ) -> Batch:
@@ -94,7 +126,7 @@ class StepInputs:
         shared = SharedPrefix(views["shared"], views["holder"]) if shape.shared else None
         return Batch(
             positions=views["positions"].view(self._axes, -1),
-            sequences=Sequences(starts, lengths, counts, ticket, shape.decodes, host_lengths, shared),
+            sequences=Sequences(starts, lengths, counts, ticket, shape.decodes, host_lengths, shared, shape.width),
             token_types=views["token_types"] if shape.typed else None,
             injected=injected,
             live_rows=views["live_rows"],
@@ -135,14 +167,24 @@ class StepInputs:
             ids.fromlist(chunk.sequence.token_ids[chunk.start : chunk.end])
         return {"ids": ids, "lookups": lookups, "positions": positions}
 
+    def _tokens_before_drafts(self, chunks: Chunks, width: int) -> Values:
+        firsts = self._tokens([(chunk.sequence, chunk.start) for chunk in chunks], ())
+        rows = np.arange(self._front, self._front + len(chunks) * width, dtype=np.int32)
+        drawn = np.asarray(firsts["lookups"])
+        rows[::width] = np.where(drawn < self._front, drawn, rows[::width])
+        ids = np.asarray(firsts["ids"]).repeat(width)
+        positions = np.asarray(firsts["positions"])[:, None] + _IN_PAGE[:width]
+        values = {"ids": ids, "lookups": rows, "positions": positions}
+        return {name: array("i", each.tobytes()) for name, each in values.items()}
+
     @staticmethod
     def _sequences(chunks: Chunks, decodes: int, shape: StepShape) -> Values:
         lengths = array("i", [chunk.end for chunk in chunks])
         padding = shape.sequences - len(chunks)
-        if shape.decodes == shape.sequences:  # Each row of padding is a sequence, and reads its own key.
-            lengths += array("i", [1]) * padding
-            starts = array("i", range(shape.rows + 1))
-            return {"starts": starts, "lengths": lengths, "counts": array("i", [shape.rows] * 2)}
+        if shape.decodes == shape.sequences or shape.width > 1:  # Sequences of padding read their own keys.
+            lengths += array("i", [shape.width]) * padding
+            starts = array("i", range(0, shape.rows + 1, shape.width))
+            return {"starts": starts, "lengths": lengths, "counts": array("i", [shape.decodes or 0, shape.sequences])}
         starts = array("i", range(decodes))
         starts.extend(accumulate([chunk.end - chunk.start for chunk in chunks[decodes:]], initial=decodes))
         starts += array("i", [shape.rows]) * padding

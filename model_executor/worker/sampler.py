@@ -18,7 +18,7 @@ from model_executor.worker.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.worker.token_tables import TokenTables
 from model_executor.worker.transfer import download, upload
 
-_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: steps by it spread evenly
+KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: steps by it spread evenly
 _KEY_MASK = 2**64 - 1
 
 
@@ -40,6 +40,7 @@ class _Rows:
     tabled: list[int] = field(default_factory=list)  # biases or penalties
     apart: list[int] = field(default_factory=list)  # an edit that the kernel lacks
     reported: list[int] = field(default_factory=list)  # logprobs
+    slots: dict[int, int] = field(default_factory=dict)  # of the tabled ones
 
 
 class Sampler:
@@ -53,22 +54,40 @@ class Sampler:
         self._tables.release(request)
 
     def sample(self, logits: Tensor, requests: Sequence[Request]) -> Draw:
+        rows = self._sort(requests)
+        tokens = draw(logits, self._upload(self._options_of(requests, rows)), self._tables.tables)
+        errors = self._redraw_apart(logits, tokens, requests, rows)
+        return Draw(requests, tokens, download(tokens), self._report(logits, tokens, requests, rows.reported), errors)
+
+    def _sort(self, requests: Sequence[Request]) -> _Rows:
         rows = _sort_rows(requests)
-        slots = dict(zip(rows.tabled, self._tables.slots([requests[row] for row in rows.tabled]), strict=True))
+        rows.slots = dict(zip(rows.tabled, self._tables.slots([requests[row] for row in rows.tabled]), strict=True))
+        return rows
+
+    def _options_of(self, requests: Sequence[Request], rows: _Rows) -> list[bytes]:
+        """A row that is drawn apart is first drawn with the others, from its bare logits."""
+        apart, slots = set(rows.apart), rows.slots
+        return [self._options(each, None if row in apart else slots.get(row)) for row, each in enumerate(requests)]
+
+    def _redraw_apart(
+        self, logits: Tensor, tokens: Tensor, requests: Sequence[Request], rows: _Rows
+    ) -> dict[Request, str]:
+        """Returns the errors of the requests' own processors."""
         errors: dict[Request, str] = {}
-        apart = set(rows.apart)
-        # A row that is drawn apart is drawn here too, from its bare logits, and that token is overwritten.
-        options = [self._options(each, None if row in apart else slots.get(row)) for row, each in enumerate(requests)]
-        tokens = draw(logits, self._upload(options), self._tables.tables)
         for group, index in self._groups(rows.apart):
             members = [requests[row] for row in group]
-            tokens[index] = self._draw_apart(logits[index], members, [slots.get(row) for row in group], errors)
+            tokens[index] = self._draw_apart(logits[index], members, [rows.slots.get(row) for row in group], errors)
+        return errors
+
+    def _report(
+        self, logits: Tensor, tokens: Tensor, requests: Sequence[Request], reported: list[int]
+    ) -> list[tuple[list[Request], LogprobRows]]:
         logprobs = []
-        for group, index in self._groups(rows.reported):
+        for group, index in self._groups(reported):
             reporting = [requests[row] for row in group]
             counts = [_sampling(request).logprobs or 0 for request in reporting]
             logprobs.append((reporting, LogprobRows(logits[index], tokens[index], counts)))
-        return Draw(requests, tokens, download(tokens), logprobs, errors)
+        return logprobs
 
     def _options(self, request: Request, slot: int | None) -> bytes:
         if not request.packed_options:
@@ -116,11 +135,16 @@ def _sort_rows(requests: Sequence[Request]) -> _Rows:
         assert sampling is not None and rules is not None
         if sampling.penalises or len(rules.constant.tokens):
             rows.tabled.append(row)
-        if request.processors or sampling.seeks_typical or request.has_step_rules:
+        if is_drawn_apart(request):
             rows.apart.append(row)
         if sampling.logprobs is not None:
             rows.reported.append(row)
     return rows
+
+
+def is_drawn_apart(request: Request) -> bool:
+    """Whether its next token takes an edit that the host must work out."""
+    return bool(request.processors) or _sampling(request).seeks_typical or request.has_step_rules
 
 
 def _sampling(request: Request) -> Sampling:
@@ -129,7 +153,7 @@ def _sampling(request: Request) -> Sampling:
 
 
 def _key(request: Request) -> int:
-    return (request.key + (len(request.token_ids) - request.prompt_length) * _GOLDEN) & _KEY_MASK
+    return (request.key + (len(request.token_ids) - request.prompt_length) * KEY_STEP) & _KEY_MASK
 
 
 def _history_slot(request: Request, slot: int | None) -> int:

@@ -42,6 +42,11 @@ class TokenTables:
             seat.counted += 1
         return [seat.slot for seat in seats]
 
+    def counted_further(self, request: Request, tokens: int) -> None:
+        """A draw has counted so many accepted drafts, beside its one token."""
+        if request in self._seats:
+            self._seats[request].counted += tokens
+
     def release(self, request: Request) -> None:
         if request in self._seats:
             self._free.append(self._seats.pop(request).slot)

@@ -26,8 +26,10 @@ from model_executor.core.results import DummyRun, PlannedMemory
 from model_executor.core.token_rules import TokenRules
 from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.media.processor import Processor
+from model_executor.worker.draft_costs import DraftRehearsal
 from model_executor.worker.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.worker.pooling import PooledRows, PoolingReader
+from model_executor.worker.speculating import SpeculatingWorker
 from model_executor.worker.worker import Worker
 
 _COSTLIEST = Sampling(
@@ -68,7 +70,7 @@ class Warmup:
         self.working_bytes = 0
         self.largest_runs()
         if self._on_gpu:
-            weights = sum(weight.nbytes for weight in worker.model.parameters())
+            weights = sum(weight.nbytes for weight in worker.modules().parameters())
             peak = torch.cuda.memory_allocated(worker.device) + self.working_bytes + _SLACK_BYTES
             self.plan = PlannedMemory(weights, worker.storage.nbytes, self.working_bytes, peak)
 
@@ -87,6 +89,9 @@ class Warmup:
                 self.sampler_run(worker.max_sequences)
             else:
                 self.pooler_run(worker.max_sequences, task)
+        if isinstance(worker, SpeculatingWorker) and self._on_gpu:
+            rehearsal = DraftRehearsal(worker, replace(_COSTLIEST, logprobs=worker.model.config.vocab_size))
+            self._measure("drafts", worker.max_sequences, rehearsal.largest, "max_num_seqs")
         if self._processor is not None:
             self._vision_run(self._processor)
 
@@ -155,9 +160,11 @@ class Warmup:
                 self._rehearse([*decodes[: worker.max_tokens - 2], self._chunk(2)])
         for shape in worker.graph_shapes.all():
             if shape.shared:
-                worker.forward([self._chunk(1)], shape=shape, rehearsal=True)
+                self._pass([self._chunk(1)], shape)
         if worker.model.config.causal:  # A graph of mixed rows takes variants that count the sequences themselves.
-            worker.forward([self._chunk(1)], shape=StepShape(1, 2, None), rehearsal=True)
+            self._pass([self._chunk(1)], StepShape(1, 2, None))
+        if isinstance(worker, SpeculatingWorker):
+            DraftRehearsal(worker).every_variant()
         if generates:
             # Edited logits are float32. No logprobs here: they index by the drawn token, which is garbage in compiling.
             self._sample(1, Sampling(begin_suppress_tokens=(0,)))
@@ -170,7 +177,12 @@ class Warmup:
 
     def _rehearse(self, chunks: list[Chunk[CachedSequence]], *, injected: bool = False) -> None:
         shape = self._worker.shape_of(chunks)._replace(injected=injected)
+        self._pass(chunks, shape)
+
+    def _pass(self, chunks: list[Chunk[CachedSequence]], shape: StepShape) -> None:
         self._worker.forward(chunks, shape=shape, rehearsal=True)
+        if isinstance(self._worker, SpeculatingWorker):
+            self._worker.finish(chunks, None)
 
     def _chunk(self, length: int, images: bool = False) -> Chunk[CachedSequence]:
         sequence = CachedSequence(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from model_executor.cache.layout import CacheLayout
 from model_executor.config.settings import Settings
@@ -48,20 +48,22 @@ class Step(NamedTuple):
 class Worker:
     """Starts with only the cache's units numbered 0, which is all that a dummy run needs, and gets the rest later."""
 
+    sampler_class = Sampler
+
     def __init__(self, model: Model, settings: Settings, max_length: int, link: Link | None = None) -> None:
         self.model, self.max_length = model, max_length
         self.link = link or Link()
         self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
         self.max_tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * max_length)
         self.max_sequences = min(settings.max_num_seqs, self.max_tokens)
-        self.layout = CacheLayout(model, self.dtype, fp8=settings.fp8_cache)
+        self.layout = CacheLayout(self.modules(), self.dtype, fp8=settings.fp8_cache)
         self.storage = Storage(self.layout, 0, self.device)
         largest = StepShape(self.max_tokens, self.max_sequences + 1, None)
         self.inputs = StepInputs(
             largest._replace(shared=True), max_length, model.config.position_axes, self.layout.kinds, self.device
         )
         drawing = self.max_sequences if "generate" in model.tasks else 0
-        self.sampler = Sampler(drawing, model.config.vocab_size, self.device)
+        self.sampler = self.sampler_class(drawing, model.config.vocab_size, self.device)
         self.side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
         self._injections = len(model.injected_layers)
@@ -72,6 +74,10 @@ class Worker:
         shares = self._shared_kind is not None
         self.graph_shapes = GraphShapes(self.max_sequences, self.max_tokens, layer_weights, media, shares)
         self.graphs: Graphs | None = None
+
+    def modules(self) -> nn.Module:
+        """All that has weights here, or keeps something in the cache."""
+        return self.model
 
     def allocate_cache(self, slabs: int) -> None:
         """Graphs hold the cache's address, so they start only now."""
@@ -112,13 +118,15 @@ class Worker:
         *,
         shape: StepShape | None = None,
         rehearsal: bool = False,
+        width: int = 1,
     ) -> StepOutputs:
         """One pass over the chunks, of which those with one row come first.
 
         `rows` are each chunk's input embeddings, in place of its tokens'. Given a `shape`, the step is padded to that
         and takes no graph. A rehearsal writes to no page and counts in no tally, but does advance states.
+        `width` is as in `StepShape`.
         """
-        own = self.shape_of(chunks)
+        own = self.shape_of(chunks, width)
         graph = sharing = None
         if self.graphs is not None and shape is None:
             sharing = self._sharing(chunks, own)
@@ -133,17 +141,17 @@ class Worker:
             fill = partial(_join_rows, rows, own.rows)
         elif any(any(spans_in(chunk)) for chunk in with_spans):
             fill = partial(_insert_spans, chunks)
-        lengths = () if graph else [chunk.end for chunk in chunks]
+        lengths = () if graph or width > 1 else [chunk.end for chunk in chunks]
         step = Step(shape, own.rows, used, graph is not None, rows is None, fill is not None, is_compiling(), lengths)
         with self.link.together("run", *step):
             return self.run(step, fill)
 
-    def shape_of(self, chunks: Chunks) -> StepShape:
+    def shape_of(self, chunks: Chunks, width: int = 1) -> StepShape:
         """Without padding."""
         sizes = [chunk.end - chunk.start for chunk in chunks]
         typed = [chunk for chunk in chunks if chunk.sequence.token_types is not None]
         injected = self._injections > 0 and any(span.media is not None for c in chunks for span in spans_in(c))
-        return StepShape(sum(sizes), len(sizes), sizes.count(1), any(map(_has_types, typed)), injected)
+        return StepShape(sum(sizes), len(sizes), sizes.count(1), any(map(_has_types, typed)), injected, width=width)
 
     def _sharing(self, chunks: Chunks, shape: StepShape) -> Sharing | None:
         if self._shared_kind is None or shape.decodes != shape.rows or shape.typed or shape.injected:
@@ -159,8 +167,7 @@ class Worker:
         if injected is not None:
             injected.zero_()
         if step.looked_up:
-            self._look_up(self.inputs.token_ids(shape), embeds)
-            self.model.scale_tokens(embeds)
+            self.embed(self.inputs.token_ids(shape), embeds)
         if fill is not None:
             fill(embeds, injected)
         if step.given:
@@ -181,20 +188,34 @@ class Worker:
             return
         with self.link.together("capture", *fields):
             self.inputs.pack([], shape, rehearsal=True)
-            self.graphs.capture(shape, partial(self._run_model, shape, *self._rows_of(shape), ()))
+            self._capture(self.graphs, shape)
+
+    def _capture(self, graphs: Graphs, shape: StepShape) -> None:
+        graphs.capture(shape, partial(self._run_model, shape, *self._rows_of(shape), ()))
+
+    def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
+        """The tokens' input embeddings. All ranks must call it."""
+        out = self._new_rows(len(token_ids), False)[0] if out is None else out
+        self._look_up(token_ids, out)
+        return self.model.scale_tokens(out)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary]. Where the ranks share the vocabulary, each gives its part."""
         if self.model.vocabulary is None:
             return self.model.logits(hidden)
-        link = self.link
-        with link.together("logits", len(hidden)):
+        with self.link.together("logits", len(hidden)):
             hidden = hidden.contiguous()
-            link.share(hidden)
-            own = self.model.logits(hidden)
-            widths = [Shard(rank, link.size).of(self.model.config.vocab_size).size for rank in range(link.size)]
-            parts = link.gather(own if own.shape[1] == widths[0] else F.pad(own, (0, 1)))
-            return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+            self.link.share(hidden)
+            return self.joined_logits(hidden)
+
+    def joined_logits(self, hidden: Tensor) -> Tensor:
+        """The same, where all ranks call it with the same rows."""
+        link, own = self.link, self.model.logits(hidden)
+        if self.model.vocabulary is None:
+            return own
+        widths = [Shard(rank, link.size).of(self.model.config.vocab_size).size for rank in range(link.size)]
+        parts = link.gather(own if own.shape[1] == widths[0] else F.pad(own, (0, 1)))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def _run_model(
         self, shape: StepShape, embeds: Tensor, injected: Tensor | None, host_lengths: Sequence[int]

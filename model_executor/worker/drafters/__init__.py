@@ -1,0 +1,33 @@
+"""The drafters, and the choice of one by the `speculation` setting."""
+
+import torch
+
+from model_executor.core.errors import ConfigError
+from model_executor.core.registry import DRAFTERS
+from model_executor.worker.drafters import ngram
+from model_executor.worker.drafters.base import Drafter, Drafting, Fed, Limits, Source
+
+__all__ = ["Drafter", "Drafting", "Fed", "Limits", "Source", "build_drafter", "ngram"]
+
+
+def build_drafter(source: Source) -> Drafter | None:
+    """On the meta device. None without speculation."""
+    wanted = source.settings.speculation
+    if not wanted:
+        return None
+    if "generate" not in source.model.tasks:
+        raise ConfigError("speculation is set, but this model does not generate. Leave it out.")
+    method = _best_method(source) if wanted["method"] == "auto" else wanted["method"]
+    cls = DRAFTERS[method]
+    if not issubclass(cls, Drafter):
+        raise ConfigError(f"{cls.__name__}, registered as {method!r}, must derive from Drafter.")
+    if cls.takes_model and "model" not in wanted:
+        raise ConfigError(f"speculation.method is {method}, which needs speculation.model: a folder or a hub id.")
+    if "model" in wanted and not cls.takes_model:
+        raise ConfigError(f"speculation.model is set, but the method {method} takes none. Leave it out.")
+    with torch.device("meta"):
+        return cls(source)
+
+
+def _best_method(source: Source) -> str:
+    return "ngram"
