@@ -214,7 +214,7 @@ def _count(module: nn.Module | None) -> int:
     return 0 if module is None else count_weights(module)
 
 
-def _bytes(model: Model) -> int:
+def _bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 
 

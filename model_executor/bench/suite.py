@@ -22,6 +22,7 @@ from model_executor.bench.http import time_http
 from model_executor.bench.moe_layer import time_moe_layer
 from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.sessions import time_sessions
+from model_executor.bench.speculation import DraftTally
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, send, time_workload
 from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_TOOLS, WORKLOADS, requests
@@ -89,8 +90,10 @@ def _time_model(
             if name in SESSIONS:
                 yield row | {"seconds": time_sessions(runner, SESSIONS[name])}
                 continue
-            generate = partial(send, runner, WORKLOADS[name])
+            counts = DraftTally(partial(send, runner, WORKLOADS[name]))
+            generate = counts.generate
             row |= time_workload(generate, name, config) | {"accuracy": accuracy.get(name)}
+            row |= counts.row() if settings.speculation else {}
             row["kv_cache_tokens"] = runner.client.cache_tokens()
             one_card = device.type == "cuda" and settings.tensor_parallel == 1
             if one_card and floor.CARD in torch.cuda.get_device_name(device):

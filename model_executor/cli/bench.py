@@ -48,6 +48,8 @@ def _describe(row: dict[str, Any]) -> str:
         line += f"   {row['growth']:.1f} times the last"
     if row.get("offline"):
         line += f"   {row['ratio']:.3f} times the offline {_duration(row['offline'])}"
+    if "drafted_tokens" in row:
+        line += f"   {row['accepted_tokens']:,} of {row['drafted_tokens']:,} drafts accepted"
     for peer in ("transformers", "sentence-transformers"):
         if row.get(peer):
             line += f"   {peer} {_duration(row[peer])}"

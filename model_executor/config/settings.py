@@ -161,7 +161,7 @@ def _layers(value: Any) -> dict[str, str]:
 def _speculation(value: Any) -> dict[str, Any]:
     """Empty without speculation. The registry knows the methods, once the plugins have loaded."""
     given = _section("speculation", value)
-    if not given or str(given.get("method")).strip().lower() == "none":
+    if not given or str(given.get("method", "")).strip().lower() == "none":
         return {}
     if not isinstance(given.get("method"), str):
         raise BadValue("a method's name, or a mapping that has one, as {method: ngram, tokens: 4}.")

@@ -10,7 +10,7 @@ _WORTHWHILE = 1.03  # times the speed of plain decoding
 _HALF_LIFE = 32  # steps, of what has been seen
 _TRIAL_SHARE = 0.01  # of the time, which may be lost in finding out whether drafts have become right
 _LEAST_TRIAL_COST = 0.1  # steps. A measured cost that is lower may be noise.
-_MOST_CREDIT = 1.0  # steps
+_MOST_CREDIT, _MOST_DEBT = 1.0, 8.0  # steps
 
 
 class DraftCounts:
@@ -30,8 +30,8 @@ class DraftCounts:
 class AdaptiveCounts(DraftCounts):
     """The number that promises the most tokens a second. While that is none, it tries a few now and then.
 
-    Trials are paid from a credit, which grows slowly by itself, and by each accepted draft. So a trial that goes well
-    pays for the next one.
+    Drafts are paid from a credit, which grows slowly by itself, and by each accepted one. So a trial that goes well
+    pays for the next, and a promise that no longer holds runs into debt.
     """
 
     def __init__(self, most_sequences: Mapping[int, int], costs: DraftCosts) -> None:
@@ -53,7 +53,8 @@ class AdaptiveCounts(DraftCounts):
             return 0
         ratios = self._ratios[sequences - 1]
         speed, best = max((self._tokens[drafts] / ratio, drafts) for drafts, ratio in ratios.items())
-        if speed >= _WORTHWHILE:
+        if speed >= _WORTHWHILE and self._credit > -_MOST_DEBT:
+            self._credit -= ratios[best] - 1
             return best
         hopeful = [drafts for drafts, ratio in ratios.items() if self._credit > 0 and drafts + 1 > ratio * _WORTHWHILE]
         if not hopeful:

@@ -91,9 +91,9 @@ def _attend_densely(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 
 def paged_attention_triton(q: Tensor, cache: LayerCache, sequences: Sequences, scoring: Scoring) -> Tensor:
     out = q.new_empty(q.shape)
-    if sequences.decodes != 0:
+    if sequences.decodes != 0 or sequences.width > 1:
         attend_decodes(q, cache, out, sequences, scoring)
-    if sequences.decodes == sequences.lengths.shape[0]:
+    if sequences.decodes == sequences.lengths.shape[0] or sequences.width > 1:
         return out
     plain = scoring.soft_cap is None and scoring.ahead is None and cache.tensors[0].dtype == q.dtype
     if plain and hopper_attends(card_of(q.device), q.itemsize, q.shape[2]):

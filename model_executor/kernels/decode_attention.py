@@ -1,5 +1,7 @@
 """Attention for sequences of one row. Each is split along its keys, and the parts are merged.
 
+In a step with drafts, each sequence's few rows share a tile, so its keys are still read once.
+
 A prefix that many of them share is read once, by a kernel that takes all their queries, and gives further parts.
 """
 
@@ -12,13 +14,14 @@ from torch import Tensor
 
 from model_executor.core.batch import SHARED_STEP, LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE
-from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, prefetch, tl, triton, wait
+from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, power_of_two, prefetch, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, start_softmax
 from model_executor.kernels.rope import HeadNorms, Rotation, load_angles, norm_arguments, normalized, turn
 from model_executor.kernels.tiles import Tile, attention_tile, shared_prefix_tile
 
 _FEW_SPLITS, _MAX_SPLITS = 8, 64
+_MOST_SUMS = 64 * 128  # that a program keeps, for the rows of a step with drafts
 _SHARED_SPLITS = constant(16)
 _PREFETCHED = constant(64)  # keys and values that a program asks for while the kernel before it still runs
 
@@ -35,7 +38,7 @@ def attend_decodes(
     q: Tensor, cache: LayerCache, out: Tensor, sequences: Sequences, scoring: Scoring,
     tile: Tile | None = None, unrotated: Unrotated | None = None,
 ) -> None:  # fmt: skip
-    """Fill the rows of `out` that belong to the one-row sequences.
+    """Fill the rows of `out` that belong to the one-row sequences, or all those of a step with drafts.
 
     Where only the device knows how many they are, there are programs for the most that there could be.
     """
@@ -44,11 +47,14 @@ def attend_decodes(
     kv_heads = keys.shape[1]
     group = heads // kv_heads
     card = card_of(q.device)
-    tile = tile or attention_tile(card, q.itemsize, group, head_dim, decode=True, fp8=keys.itemsize == 1)
+    width = sequences.width
+    decodes = sequences.decodes if width == 1 else sequences.lengths.shape[0]
+    packed = max(min(group * width, _MOST_SUMS // power_of_two(head_dim)), group)
+    tile = tile or attention_tile(card, q.itemsize, packed, head_dim, decode=True, fp8=keys.itemsize == 1)
 
     # The split follows from the number of sequences alone, so a CUDA graph is right for any lengths.
     budget = max(3 * card.processors // kv_heads, 1)  # programs for each KV head
-    if sequences.decodes is None:
+    if decodes is None:
         count = sequences.lengths.shape[0]
         counts = sequences.counts
         splits = min(budget, _FEW_SPLITS)  # at most
@@ -56,23 +62,24 @@ def attend_decodes(
         merged = min(count, budget // 2)
     else:
         counts = None
-        splits = min(max(budget // sequences.decodes, 1), _MAX_SPLITS)
-        programs = sequences.decodes * splits
-        merged = sequences.decodes
+        splits = min(max(budget // decodes, 1), _MAX_SPLITS)
+        programs = decodes * splits
+        merged = decodes * width
 
     shared = sequences.shared if scoring.window is None else None
     shared_lengths = None if shared is None else shared.lengths
     shared_parts = None if shared is None else _attend_to_prefix(q, cache, sequences, scoring)
     in_parts = splits > 1 or shared is not None
-    parts = q.new_empty(programs, heads, tile.k + 4, dtype=torch.float32) if in_parts else None
+    parts = q.new_empty(programs * width, heads, tile.k + 4, dtype=torch.float32) if in_parts else None
     rotation, norms, all_heads = unrotated or (None, None, 0)
     cos, sin, interleaved = rotation or (None, None, True)
+    grid = kv_heads, programs, cdiv(group * width, tile.m)
     launch(
-        _decode_kernel, (kv_heads, programs), q, keys, values, scoring.sinks, out, parts,
+        _decode_kernel, grid, q, keys, values, scoring.sinks, out, parts,
         sequences.lengths, shared_lengths, cache.page_starts, cache.pages, counts,
         cache.slots if unrotated else None, cos, sin, *norm_arguments(norms),
-        sequences.decodes or 0, budget, splits, scoring.scale * LOG2_E.value,
-        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
+        decodes or 0, budget, splits, scoring.scale * LOG2_E.value,
+        Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, WIDTH=width, DIM=head_dim, PAGE=PAGE_SIZE,
         WINDOW=scoring.window, CAP=scoring.soft_cap, PAIRS=0 if cos is None else cos.shape[1], INTERLEAVED=interleaved,
         VALUES=all_heads - kv_heads, NORM_VALUES=norms is not None and norms.values,
         M=tile.m, N=tile.n, K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
@@ -142,7 +149,7 @@ def _decode_kernel(
     decodes: tl.tensor, budget: tl.tensor, splits: tl.tensor, scale: tl.tensor,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-    VALUES: tl.constexpr, NORM_VALUES: tl.constexpr,
+    VALUES: tl.constexpr, NORM_VALUES: tl.constexpr, WIDTH: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """It reads the step's inputs before the wait: they were copied before the pass began."""
@@ -156,7 +163,7 @@ def _decode_kernel(
         return
     kv_head = tl.program_id(0)
     sequence, split = tl.program_id(1) % decodes, tl.program_id(1) // decodes
-    length = tl.load(lengths_ptr + sequence)
+    length = tl.load(lengths_ptr + sequence) - (WIDTH - 1)  # up to its first row
     pages_ptr += tl.load(page_starts_ptr + sequence)
     keys_ptr += kv_head * DIM
     values_ptr += kv_head * DIM
@@ -169,6 +176,8 @@ def _decode_kernel(
     share = tl.cdiv(length - base, splits * N) * N  # Only the last tile of all may be ragged.
     low = base + split * share
     high = tl.minimum(low + share, length)
+    if WIDTH > 1:  # The last part takes the drafts too, so that each row sees a key of every part.
+        high = tl.where((low < length) & (high == length), length + WIDTH - 1, high)
     if slots_ptr is not None:
         slot = tl.load(slots_ptr + sequence).to(tl.int64)
     if OVERLAP:
@@ -181,10 +190,15 @@ def _decode_kernel(
     wait(OVERLAP)
 
     member, column = tl.arange(0, M), tl.arange(0, K)[None, :]
-    head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
-    inside = (member < GROUP)[:, None] & (column < DIM)
-    q_ptr += sequence.to(tl.int64) * Q_STRIDE
-    q = tl.load(q_ptr + head[:, None] * DIM + column, inside, 0.0)
+    if WIDTH > 1:
+        member += tl.program_id(2) * M
+        row, head = tl.minimum(member // GROUP, WIDTH - 1), kv_head * GROUP + member % GROUP
+    else:
+        row, head = tl.zeros((M,), tl.int32), kv_head * GROUP + tl.minimum(member, GROUP - 1)
+    live = member < GROUP * WIDTH
+    inside = live[:, None] & (column < DIM)
+    q_ptr += sequence.to(tl.int64) * WIDTH * Q_STRIDE
+    q = tl.load(q_ptr + (row * Q_STRIDE + head * DIM)[:, None] + column, inside, 0.0)
     if slots_ptr is not None:
         cos, sin = load_angles(cos_ptr, sin_ptr, sequence, PAIRS, K)
         key_row = tl.load(q_ptr + (KV_HEADS * GROUP + kv_head) * DIM + column, column < DIM, 0.0)
@@ -198,16 +212,16 @@ def _decode_kernel(
             tl.debug_barrier()
 
     total, top, mass = start_softmax(sinks_ptr, head, split == 0, K)
-    position = tl.full((M,), -1, tl.int32) + length
+    position = length - 1 + row
     total, top, mass = accumulate(
         total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, low, high, scale,
         STRIDE, DIM, PAGE, WINDOW, CAP, N, K, EDGE=True,
     )  # fmt: skip
-    output = sequence.to(tl.int64) * KV_HEADS * GROUP + head
+    output = (sequence.to(tl.int64) * WIDTH + row) * KV_HEADS * GROUP + head
     if parts_ptr is None or (counts_ptr is not None and splits == 1):
         tl.store(out_ptr + output[:, None] * DIM + column, total / mass[:, None], inside)
     else:
-        _store_part(parts_ptr, output * splits + split, member < GROUP, total, top, mass, column, K)
+        _store_part(parts_ptr, output * splits + split, live, total, top, mass, column, K)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -69,7 +69,7 @@ def _ngram_kernel(
     found, best_end = best >= PLACES, best % PLACES
     index = tl.arange(0, C)
     source = best_end + 1 + index % tl.maximum(last - best_end, 1)  # A copy that reaches the end repeats itself.
-    drafts = tl.where(found, tl.load(history_ptr + source, found & (source < last), token), -1)
+    drafts = tl.where(found, tl.load(history_ptr + source, source < last, token), -1)
     tl.store(history_ptr + last, token)
     tl.store(history_ptr + last + 1 + index, drafts, index < COUNT)
     tl.store(drafts_ptr + sequence * COUNT + index, drafts, index < COUNT)

@@ -7,7 +7,7 @@ from model_executor.core.batch import Batch
 from model_executor.core.cache_spec import State
 from model_executor.core.errors import ConfigError
 from model_executor.core.registry import register_layer
-from model_executor.kernels.delta_net import DeltaStates, DeltaWeights, delta_net
+from model_executor.kernels.delta_net import DeltaStates, DeltaWeights, delta_net, keep_rows, try_rows
 from model_executor.kernels.rope import Rotation
 from model_executor.layers.base import Float32Layer, Layer, parameter, product
 from model_executor.layers.dense import Linear, has_plain_products
@@ -77,10 +77,24 @@ class GatedDeltaNet(Layer):
         """Called as attention is. It needs no positions."""
         qkvz = self.qkvz_proj(x).view(x.shape[0], self.key_heads, -1)
         ba = product(x, self.ba).view(x.shape[0], self.key_heads, -1)
+        if batch.sequences.width > 1:
+            return self.out_proj(try_rows(qkvz, ba, *self._operands(batch), self._aside).flatten(1))
+        return self.out_proj(delta_net(qkvz, ba, *self._operands(batch), batch.sequences).flatten(1))
+
+    def allow_drafts(self, rows: int) -> None:
+        """A step with drafts, of up to so many rows, leaves the states as they are until `keep_rows`."""
+        sizes = self.qkvz_proj.weight.shape[0], len(self.ba)
+        qkvz, ba = (self.ba.new_zeros(rows, self.key_heads, size // self.key_heads) for size in sizes)
+        self._aside = qkvz, ba
+
+    def keep_rows(self, batch: Batch, accepted: Tensor) -> None:
+        qkvz, ba = (rows[: len(accepted) * batch.sequences.width] for rows in self._aside)
+        keep_rows(qkvz, ba, *self._operands(batch), accepted)
+
+    def _operands(self, batch: Batch) -> tuple[DeltaWeights, DeltaStates]:
         weights = DeltaWeights(self.taps, self.vectors.log_rate, self.vectors.bias, self.vectors.norm, self.eps)
         inputs, memories = batch.cache(self, 0), batch.cache(self, 1)
-        states = DeltaStates(inputs.tensors[0], inputs.slots, memories.tensors[0], memories.slots)
-        return self.out_proj(delta_net(qkvz, ba, weights, states, batch.sequences).flatten(1))
+        return weights, DeltaStates(inputs.tensors[0], inputs.slots, memories.tensors[0], memories.slots)
 
     def working_width(self) -> int:
         return 3 * self.qkvz_proj.weight.shape[0]

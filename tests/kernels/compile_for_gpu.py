@@ -29,6 +29,7 @@ from model_executor.kernels import (
     gating,
     grouping,
     linear,
+    ngrams,
     norm,
     product,
     rope,
@@ -211,6 +212,26 @@ def launch_gemma4(dtype, cache_dtype):
     sandwich.after_mlps.triton(x, x, weight, empty(1), sandwich.ExpertOutput(x, weight, weight), 1e-6)
 
 
+def launch_drafts():
+    """Steps with drafts, at the sizes of ERNIE, Qwen3-8B and Qwen3.5-35B."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    ints, by_head = empty(4, dtype=torch.int32), empty(32, dtype=torch.float32)
+    for width, heads, kv_heads, head_dim in [(2, 20, 4, 128), (5, 32, 8, 128), (16, 32, 8, 128), (5, 16, 2, 256)]:
+        cache, sequences = empty(64, kv_heads, head_dim), Sequences(*[ints] * 4, 0, width=width)
+        kept = LayerCache((cache, cache), ints, ints, ints)
+        attention.paged_attention.triton(empty(4 * width, heads, head_dim), kept, sequences, attention.Scoring(0.1))
+    weights = delta_net.DeltaWeights(empty(4, 16, 512), by_head, by_head, by_head, 1e-6)
+    states = delta_net.DeltaStates(empty(2, 3, 16, 512), ints, empty(2, 16, 2, 128, 128).float(), ints)
+    rows = empty(8, 16, 768), empty(8, 16, 4)
+    delta_net.try_rows.triton(*rows, weights, states, rows)
+    delta_net.keep_rows.triton(*rows, weights, states, ints)
+    for count in (1, 3):
+        ngrams.continue_ngrams.triton(empty(5, 4111, dtype=torch.int32), ints, ints, ints, count)
+
+
 def launch_wide_routers():
     """Of Qwen3.5 and Qwen3-Next."""
     for count, top_k, tokens in [(256, 8, 1), (256, 8, 64), (256, 8, 8192), (512, 10, 64), (512, 10, 8192)]:
@@ -247,11 +268,13 @@ def compiled_kernels():
         decode_attention,
         dense_product,
         delta_net.decodes,
+        delta_net.drafts,
         delta_net.prompts,
         experts,
         gating,
         grouping,
         linear,
+        ngrams,
         norm,
         product,
         rope,
@@ -304,6 +327,8 @@ if __name__ == "__main__":
             elif group.startswith("gemma4-"):
                 kept = getattr(torch, group.removeprefix("gemma4-"))
                 launch_gemma4(torch.bfloat16 if kept.itemsize == 1 else kept, kept)
+            elif group == "drafts":
+                launch_drafts()
             elif group == "routers":
                 launch_wide_routers()
             else:

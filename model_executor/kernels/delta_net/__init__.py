@@ -1,10 +1,13 @@
 """The gated delta net between its projections: a short convolution, the gated delta rule, and a gated norm.
 
 Sequences of one row go to `decodes`, which takes one step of the recurrence. Longer ones go to `prompts`, which takes
-a chunk of rows at a time. The twin takes every row by itself.
+a chunk of rows at a time. A step with drafts goes to `drafts`. The twin takes every row by itself.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +16,12 @@ from torch import Tensor
 from model_executor.core.batch import Sequences
 from model_executor.kernels.backend import Kernel
 from model_executor.kernels.delta_net.decodes import advance_decodes
+from model_executor.kernels.delta_net.drafts import keep_rows_triton, try_rows_triton
 from model_executor.kernels.delta_net.operands import L2_EPS, DeltaStates, DeltaWeights, Heads
 from model_executor.kernels.delta_net.prompts import advance_prompts
 from model_executor.kernels.gating import gate_heads_reference, gate_heads_triton
 
-__all__ = ["DeltaStates", "DeltaWeights", "delta_net"]
+__all__ = ["DeltaStates", "DeltaWeights", "delta_net", "keep_rows", "try_rows"]
 
 
 def delta_net_reference(
@@ -30,21 +34,51 @@ def delta_net_reference(
     how much to forget.
     """
     heads = Heads.of(states)
-    b, a = ba.float().chunk(2, dim=-1)
-    strength = b.sigmoid()
-    decay = (-weights.log_rate.view(heads.keys, -1).exp() * F.softplus(a + weights.bias.view(heads.keys, -1))).exp()
-    out = qkvz.new_zeros(len(qkvz), heads.keys, heads.ratio, heads.value_dim, dtype=torch.float32)
-    starts, count = sequences.starts.tolist(), int(sequences.counts[1])
-    slots = zip(states.input_slots[:count].tolist(), states.memory_slots[:count].tolist(), strict=True)
-    for index, (input_slot, memory_slot) in enumerate(slots):
+    out = qkvz.new_zeros(len(qkvz), heads.keys, heads.ratio, heads.value_dim)
+    starts = sequences.starts.tolist()
+    for index, (inputs, memory) in enumerate(islice(_own_states(states), int(sequences.counts[1]))):
         rows = slice(starts[index], starts[index + 1])
-        mixed = _convolve(qkvz[rows, :, : heads.channels], weights.taps, states.inputs[input_slot])
-        q, k, v = mixed.split([heads.key_dim, heads.key_dim, heads.ratio * heads.value_dim], dim=-1)
-        q, k = _unit(q), _unit(k)
-        if len(q) > 1:  # `prompts` keeps them in the model's dtype, which shows wherever a query all but misses a key.
-            q, k = q.to(qkvz.dtype).float(), k.to(qkvz.dtype).float()
-        q, v = q * heads.key_dim**-0.5, v.unflatten(-1, (heads.ratio, -1))
-        _recur(q, k, v, strength[rows], decay[rows], states.memories[memory_slot], out[rows])
+        out[rows] = _advance(qkvz[rows], ba[rows], weights, inputs, memory, rounded=rows.stop - rows.start > 1)
+    return out
+
+
+def try_rows_reference(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, aside: tuple[Tensor, Tensor]
+) -> Tensor:
+    """The same for sequences of equally many rows, but no state changes. What `keep_rows` needs is copied `aside`."""
+    aside[0][: len(qkvz)], aside[1][: len(ba)] = qkvz, ba
+    count = len(states.input_slots)
+    sequences = zip(qkvz.chunk(count), ba.chunk(count), _own_states(states), strict=True)
+    return torch.cat([_advance(x, gates, weights, *map(torch.clone, own)) for x, gates, own in sequences])
+
+
+def keep_rows_reference(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, accepted: Tensor) -> None:
+    """Advance each sequence's states by its first row, and by so many `accepted` after it."""
+    count = len(states.input_slots)
+    for x, gates, own, rows in zip(qkvz.chunk(count), ba.chunk(count), _own_states(states), accepted + 1, strict=True):
+        _advance(x[:rows], gates[:rows], weights, *own)
+
+
+def _own_states(states: DeltaStates) -> Iterator[tuple[Tensor, Tensor]]:
+    for input_slot, memory_slot in zip(states.input_slots.tolist(), states.memory_slots.tolist(), strict=True):
+        yield states.inputs[input_slot], states.memories[memory_slot]
+
+
+def _advance(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, inputs: Tensor, memory: Tensor, rounded: bool = False
+) -> Tensor:
+    """One sequence's rows."""
+    heads = Heads(*memory.shape)
+    b, a = ba.float().chunk(2, dim=-1)
+    decay = (-weights.log_rate.view(heads.keys, -1).exp() * F.softplus(a + weights.bias.view(heads.keys, -1))).exp()
+    mixed = _convolve(qkvz[:, :, : heads.channels], weights.taps, inputs)
+    q, k, v = mixed.split([heads.key_dim, heads.key_dim, heads.ratio * heads.value_dim], dim=-1)
+    q, k = _unit(q), _unit(k)
+    if rounded:  # `prompts` keeps them in the model's dtype, which shows wherever a query all but misses a key.
+        q, k = q.to(qkvz.dtype).float(), k.to(qkvz.dtype).float()
+    q, v = q * heads.key_dim**-0.5, v.unflatten(-1, (heads.ratio, heads.value_dim))
+    out = torch.empty_like(v)
+    _recur(q, k, v, b.sigmoid(), decay, memory, out)
     return gate_heads_reference(out, heads.gates(qkvz), weights.norm, weights.eps).to(qkvz.dtype)
 
 
@@ -88,3 +122,5 @@ def delta_net_triton(
 
 
 delta_net = Kernel(delta_net_triton, delta_net_reference)
+try_rows = Kernel(try_rows_triton, try_rows_reference)
+keep_rows = Kernel(keep_rows_triton, keep_rows_reference)
