@@ -71,6 +71,7 @@ def check_accuracy(settings: Settings, shape: Model, names: list[str]) -> dict[s
         dtype = str(shape.embed_tokens.weight.dtype).removeprefix("torch.")
         source = "random" if quantized else "checkpoint"
         ours = replace(settings.in_folder(folder, overridden=True), weights=source, dtype=dtype, warmup=False)
+        ours = replace(ours, speculation={})  # A request whose logits are recorded has no drafts.
         if settings.kv_cache_tokens is None:  # The rest of the memory is needed for the references.
             ours = replace(ours, kv_cache_tokens=1 << 19 if reference.device.type == "cuda" else 1 << 17)
         with Runner(state_dict=weights, **vars(ours)) as runner:

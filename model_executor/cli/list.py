@@ -8,7 +8,6 @@ from model_executor.config.settings import load_settings
 from model_executor.core.registry import DRAFTERS, FORMATS, LAYERS, MODELS, SCHEMES, Registry
 from model_executor.loaders.plugins import import_plugins, provider
 
-
 _SECTIONS = {"models": MODELS, "layers": LAYERS, "schemes": SCHEMES, "formats": FORMATS, "drafters": DRAFTERS}
 
 

@@ -14,7 +14,17 @@ from torch import Tensor
 
 from model_executor.core.batch import SHARED_STEP, LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE
-from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, power_of_two, prefetch, tl, triton, wait
+from model_executor.kernels.backend import (
+    card_of,
+    cdiv,
+    constant,
+    let_next_start,
+    power_of_two,
+    prefetch,
+    tl,
+    triton,
+    wait,
+)
 from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, start_softmax
 from model_executor.kernels.rope import HeadNorms, Rotation, load_angles, norm_arguments, normalized, turn

@@ -112,7 +112,7 @@ class SpeculatingWorker(Worker):
 
     def shares_prefix(self, chunks: Sequence[Chunk[Request]]) -> bool:
         """Whether a step without drafts would read a long prefix once for many of these one-row chunks."""
-        return self.graphs is not None and self._sharing(chunks, StepShape(*[len(chunks)] * 3)) is not None
+        return self.graphs is not None and self._sharing(chunks, self.shape_of(chunks)) is not None
 
     def verify(self, hidden: Tensor, requests: Sequence[Request], limits: Sequence[int]) -> Verdict:
         drafts = self._drafts[: len(requests), : len(hidden) // len(requests) - 1]

@@ -31,6 +31,12 @@ def test_kernels_compile_and_fit_the_card(capability, count):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 86])
+def test_the_kernels_for_drafts_fit(capability):
+    assert {"_decode_kernel", "_drafts_kernel", "_ngram_kernel"} <= compile_to_fit(capability, "drafts")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_delta_net_and_heads_of_256_fit_every_card(capability):
     wanted = {"_prompt_kernel", "_decode_kernel", "_step_kernel", "_convolve_kernel", "_solve_kernel", "_scan_kernel"}

@@ -13,9 +13,7 @@ from tests.kernels.test_attention import problem
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("width", "heads", "head_dim", "scoring"), [(3, 2, 24, {"window": 2}), (16, 10, 128, {})]
-)
+@pytest.mark.parametrize(("width", "heads", "head_dim", "scoring"), [(3, 2, 24, {"window": 2}), (16, 10, 128, {})])
 def test_attention_takes_a_few_rows_as_it_takes_one(on, width, heads, head_dim, scoring, monkeypatch):
     """Drafts lie on both sides of the edge of a tile, and of a part."""
     card = replace(decode_attention.card_of(torch.device(on.device)), processors=8)
