@@ -49,7 +49,9 @@ def try_rows_reference(
     aside[0][: len(qkvz)], aside[1][: len(ba)] = qkvz, ba
     count = len(states.input_slots)
     sequences = zip(qkvz.chunk(count), ba.chunk(count), _own_states(states), strict=True)
-    return torch.cat([_advance(x, gates, weights, past.clone(), memory.clone()) for x, gates, (past, memory) in sequences])
+    return torch.cat(
+        [_advance(x, gates, weights, past.clone(), memory.clone()) for x, gates, (past, memory) in sequences]
+    )
 
 
 def keep_rows_reference(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, accepted: Tensor) -> None:
