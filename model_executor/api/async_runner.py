@@ -127,6 +127,18 @@ class AsyncRunner:
         """How well each document answers the query, by a cross-encoder: [documents]."""
         return await self._run(lambda client: work.score(client, query, documents, params))
 
+    @property
+    def adapters(self) -> list[str]:
+        return self._ready().runner.adapters
+
+    async def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Load a PEFT LoRA adapter from a folder or a hub id. On an error nothing has changed."""
+        await self._admit(lambda client: client.add_adapter(name, source))
+
+    async def remove_adapter(self, name: str) -> None:
+        """The name is free at once. Requests that were admitted with the adapter finish with it."""
+        await self._admit(lambda client: client.remove_adapter(name))
+
     async def close(self) -> None:
         """Abort what is running and free the device's memory."""
         await _outcome(self._begin_closing())

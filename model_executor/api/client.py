@@ -6,11 +6,13 @@ caller's thread. The other two leave that to a `Stepper`.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from model_executor.api.startup import Parts
@@ -18,6 +20,7 @@ from model_executor.core.errors import RequestError
 from model_executor.core.params import Pooling, Sampling
 from model_executor.core.prompt import ModelInputs, Prompt
 from model_executor.layers import ImageMoE, TextMoE
+from model_executor.loaders.peft_files import read_adapter
 from model_executor.requests.conversation import Conversation
 from model_executor.requests.feed import Feed
 from model_executor.requests.prompts import PromptReader
@@ -86,12 +89,10 @@ class Client:
         reply: ReplyForm | None = None,
     ) -> Feed:
         """The request keeps `inputs`. With `pieces` it is read by `Feed.take`, and without by `Feed.result`."""
-        if reply is None:
-            request = self._parts.admission.generation(inputs, sampling, salt)
-            return Feed(self.tokenizer, request, self._text(inputs, sampling, pieces=pieces), pieces)
-        stream = self._parts.replies.stream(reply, inputs.token_ids, sampling)
-        request = self._parts.admission.generation(inputs, sampling, salt, stream.reader)
-        return Feed(self.tokenizer, request, stream, pieces)
+        stream = None if reply is None else self._parts.replies.stream(reply, inputs.token_ids, sampling)
+        request = self._parts.admission.generation(inputs, sampling, salt, None if stream is None else stream.reader)
+        self._parts.adapters.names.bind(request, sampling.adapter)
+        return Feed(self.tokenizer, request, stream or self._text(inputs, sampling, pieces=pieces), pieces)
 
     def _text(self, inputs: ModelInputs, sampling: Sampling, *, pieces: bool) -> TextStream | None:
         """None where one call to the tokenizer at the end will do."""
@@ -124,7 +125,10 @@ class Client:
         self, prompts: Sequence[Any], options: Sequence[Pooling], *, query: str | None = None, salt: bytes = b""
     ) -> list[Feed]:
         """Each is read by `Feed.pooled`. With a query, each prompt is the second text of a pair."""
-        return [Feed(None, request) for request in self._parts.pooling.requests(prompts, options, query, salt)]
+        requests = self._parts.pooling.requests(prompts, options, query, salt)
+        for request, pooling in zip(requests, options, strict=True):
+            self._parts.adapters.names.bind(request, pooling.adapter)
+        return [Feed(None, request) for request in requests]
 
     # Running
 
@@ -164,6 +168,23 @@ class Client:
         """The loss of a rank, which is known even while nothing is stepped."""
         worker = getattr(self._engine, "worker", None)  # A closed engine has none.
         return None if worker is None else worker.link.failure
+
+    @property
+    def adapters(self) -> list[str]:
+        return self._parts.adapters.names.all()
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Its files are read while the engine goes on."""
+        [folder] = replace(self.settings, adapters={name: source}).adapters.values()  # type: ignore[dict-item]
+        parts, files = self._parts, read_adapter(folder)
+        with self._engine.exclusive(), torch.inference_mode(False), torch.no_grad():
+            if parts.adapters.add(name, files) and self.settings.warmup:
+                parts.warmup.compile()
+                parts.warmup.capture_graphs()
+
+    def remove_adapter(self, name: str) -> None:
+        with self._engine.exclusive():
+            self._parts.adapters.remove(name)
 
     def device_works(self) -> bool:
         """After an illegal memory access, say, CUDA fails every later call of the process."""

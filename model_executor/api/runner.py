@@ -178,6 +178,19 @@ class Runner:
         """`Session.step` for many sessions in one forward pass. On an error none of them has changed."""
         return step_sessions(self._parts.engine, sessions, embeds, token_ids)
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that a request can give."""
+        return self.client.adapters
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Load a PEFT LoRA adapter from a folder or a hub id. On an error nothing has changed."""
+        self.client.add_adapter(name, source)
+
+    def remove_adapter(self, name: str) -> None:
+        """The name is free at once. Requests that were admitted with the adapter finish with it."""
+        self.client.remove_adapter(name)
+
     def warmup(self) -> list[DummyRun]:
         """Do what `warmup: true` does at start, and return the report. The KV cache keeps its size and content."""
         warmup = self._parts.warmup

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from model_executor.api.adapters import AdapterControl
 from model_executor.cache.manager import CacheManager
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
@@ -17,6 +18,7 @@ from model_executor.engine.scheduler import Scheduler
 from model_executor.engine.speculation import SpeculatingEngine
 from model_executor.loaders.build import build_model, choose_device, fill_model, require_cache_support
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.peft_files import read_adapter
 from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.media.processor import Processor
 from model_executor.models import Model
@@ -55,6 +57,7 @@ class Parts:
     pooling: PoolingAdmission
     engine: Engine
     warmup: Warmup
+    adapters: AdapterControl
     phases: Mapping[str, float]  # the seconds of each part of the start
 
 
@@ -116,7 +119,7 @@ def _assemble(
 ) -> Parts:
     phases.end("build")
     filled_in = settings
-    tokenizer = load_tokenizer(checkpoint.folder)
+    tokenizer = load_tokenizer(checkpoint.tokenizer_folder)
     check_template(settings.chat_template, tokenizer)
     processor = None
     if model.processor is not None:
@@ -126,6 +129,8 @@ def _assemble(
         checkpoint.warn_of_unavailable_defaults()
     phases.end("tokenizer and processor")
     drafter = build_drafter(Source(model, settings, checkpoint, state_dict, shard))
+    own_adapter = checkpoint.read_adapter()
+    adapter_files = {name: read_adapter(source) for name, source in settings.adapters.items()}
     fill_model(model, settings, checkpoint, device, state_dict)
     if drafter is not None:
         drafter.load(device)
@@ -144,7 +149,12 @@ def _assemble(
         require_same_cache(ranks, worker.layout)
     phases.end("weights")
     warmup = Warmup(worker, processor, phases)
+    adapters = AdapterControl(worker, warmup)
     with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.cuda.device_of(model.embed_tokens.weight):
+        if own_adapter is not None:
+            adapters.add(None, own_adapter)
+        for name, files in adapter_files.items():
+            adapters.add(name, files)
         if settings.warmup:
             warmup.compile()
         if device.type == "cuda" and causal and (settings.warmup or settings.kv_cache_tokens is None):
@@ -174,5 +184,15 @@ def _assemble(
     replies = Replies(tokenizer, prompts.format, admission.grammars)
     pooling = PoolingAdmission(model, tokenizer, prompts, admission, settings)
     return Parts(
-        filled_in, tokenizer, processor, prompts, replies, admission, pooling, engine, warmup, dict(phases.seconds)
+        filled_in,
+        tokenizer,
+        processor,
+        prompts,
+        replies,
+        admission,
+        pooling,
+        engine,
+        warmup,
+        adapters,
+        dict(phases.seconds),
     )

@@ -15,6 +15,7 @@ import torch
 from model_executor.api.runner import Runner
 from model_executor.bench import floor
 from model_executor.bench.accuracy import check_accuracy
+from model_executor.bench.adapters import time_adapters
 from model_executor.bench.baseline import time_transformers
 from model_executor.bench.chat import time_chats
 from model_executor.bench.embedding import time_embedding
@@ -25,7 +26,7 @@ from model_executor.bench.sessions import time_sessions
 from model_executor.bench.speculation import DraftTally
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, send, time_workload
-from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_TOOLS, WORKLOADS, requests
+from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS, requests
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
 from model_executor.loaders.build import build_model, choose_device
@@ -61,19 +62,21 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if "moe-layer" in names:
             yield from time_moe_layer(device)
-        offline = dict.fromkeys(OVER_HTTP.get(name, name) for name in names)  # An HTTP time needs its offline twin.
+        twins = OVER_HTTP | WITH_ADAPTERS  # These are timed against the plain workload.
+        offline = dict.fromkeys(twins.get(name, name) for name in names)
         if on_model := [name for name in offline if name in WORKLOADS or name in SESSIONS]:
-            served = {OVER_HTTP[name]: name for name in names if name in OVER_HTTP}
-            yield from _time_model(settings, on_model, served, device, baseline, profile)
+            variants = {name: twins[name] for name in names if name in twins}
+            yield from _time_model(settings, on_model, variants, device, baseline, profile)
         for name in filter(WITH_TOOLS.__contains__, names):
             _free_memory()
             yield {"workload": name, **time_chats(settings, WITH_TOOLS[name])}
 
 
 def _time_model(
-    settings: Settings, names: list[str], served: dict[str, str], device: torch.device, baseline: bool, profile: bool
+    settings: Settings, names: list[str], variants: dict[str, str], device: torch.device, baseline: bool, profile: bool
 ) -> Iterator[Row]:
     checkpoint = Checkpoint.of(settings)
+    checkpoint.refuse_adapters(settings, "bench")
     if baseline and checkpoint.manifest is not None:
         raise ConfigError("transformers cannot read an export. Give --baseline the original checkpoint.")
     settings = checkpoint.fill_in(settings)
@@ -101,9 +104,12 @@ def _time_model(
             if profile:
                 row["profile"] = kernel_profile(partial(generate, *requests(name, -1, config)))
             yield row
-            if name in served:
-                http = time_http(runner, name, config) | {"offline": row["seconds"]}
-                yield {"workload": served[name], **http, "ratio": http["seconds"] / row["seconds"]}
+            for variant in (variant for variant, plain in variants.items() if plain == name):
+                if variant in OVER_HTTP:
+                    timed = time_http(runner, name, config) | {"offline": row["seconds"]}
+                else:
+                    timed = time_adapters(runner, name, profile) | {"base": row["seconds"]}
+                yield {"workload": variant, **timed, "ratio": timed["seconds"] / row["seconds"]}
 
 
 def _free_memory() -> None:

@@ -59,6 +59,7 @@ WORKLOADS = {
 }
 OVER_HTTP = {"batch32-http": "batch32"}  # the same work through the server, streamed
 WITH_TOOLS = {"batch32-tools": "batch32"}  # the same lengths as chats with tools, through the server, streamed
+WITH_ADAPTERS = {"batch32-lora": "batch32"}  # the same work, spread over LoRA adapters
 SESSIONS = {"session1": 1, "session32": 32}  # how many step together
 
 

@@ -5,11 +5,11 @@ import json
 import sys
 from typing import Any
 
-from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_TOOLS, WORKLOADS
+from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.core.errors import ConfigError, printable, suggest
 
-NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *SESSIONS, "embed", "moe-layer", "startup", "scheduling")
+NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, "embed", "moe-layer", "startup", "scheduling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +46,8 @@ def _describe(row: dict[str, Any]) -> str:
         line += f"   floor {_duration(row['floor'])} ({row['floor'] / row['seconds']:.0%})"
     if row.get("growth"):
         line += f"   {row['growth']:.1f} times the last"
-    if row.get("offline"):
-        line += f"   {row['ratio']:.3f} times the offline {_duration(row['offline'])}"
+    for twin in filter(row.get, ("offline", "base")):
+        line += f"   {row['ratio']:.3f} times the {twin} {_duration(row[twin])}"
     if "drafted_tokens" in row:
         line += f"   {row['accepted_tokens']:,} of {row['drafted_tokens']:,} drafts accepted"
     for peer in ("transformers", "sentence-transformers"):

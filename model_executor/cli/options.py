@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from model_executor.api.runner import Runner
 
 _SAMPLING = {
+    "adapter": "Answer with the one of --adapters that has this name.",
     "temperature": "0 is greedy; higher is more random.",
     "top_k": "Draw from the likeliest k tokens.",
     "top_p": "Draw from the likeliest tokens that hold this share of the probability.",

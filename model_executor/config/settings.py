@@ -174,9 +174,21 @@ def _speculation(value: Any) -> dict[str, Any]:
     return given
 
 
+def _adapters(value: Any) -> dict[str, str]:
+    """Names stay as they are written."""
+    given = parse_yaml(value) if isinstance(value, str) else value
+    wanted = "a mapping from names to adapters' folders or hub ids, written {name: folder}."
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) and name.strip() for name in given):
+        raise BadValue(wanted)
+    try:
+        return {name: _model(source) for name, source in given.items()}
+    except BadValue:
+        raise BadValue(wanted) from None
+
+
 def sampling_from(given: Mapping[str, Any]) -> SamplingParams:
     """From a file or from flags, where a number or a truth value may come as text. Raises `RequestError`."""
-    texts = ("stop", "bad_words", "ignore_generation_keys", *ANSWER_FORMS)
+    texts = ("adapter", "stop", "bad_words", "ignore_generation_keys", *ANSWER_FORMS)
     return SamplingParams(**{name: value if name in texts else _all_from_text(value) for name, value in given.items()})
 
 
@@ -240,6 +252,7 @@ class Settings:
     )
     plugins: tuple[str, ...] = option(_plugins, (), "Modules or files to import, which register models and layers.")
     layers: Mapping[str, str] = option(_layers, dict, "Registered layers to swap, as {rms_norm: my_norm}.")
+    adapters: Mapping[str, str] = option(_adapters, dict, "LoRA adapters that requests can name, as {sql: folder}.")
     sampling: SamplingParams = option(_sampling, SamplingParams, "Defaults for requests, as {temperature: 0.8}.")
     speculation: Mapping[str, Any] = option(
         _speculation, dict, "auto, or how to draft tokens for a step to verify, as {method: ngram, tokens: 4}."
@@ -300,15 +313,24 @@ def _read_source(source: str | os.PathLike[str]) -> dict[str, Any]:
     folder = path.absolute().parent
     for section in (values, values.get("speculation", {})):
         if isinstance(model := section.get("model"), str) and model.strip():
-            nearby = folder / os.path.expanduser(model)
-            if os.path.isdir(nearby) or (model.startswith(".") and not os.path.isdir(model)):
-                section["model"] = os.path.realpath(nearby)
+            section["model"] = _folder_beside(folder, model)
+    with suppress(BadValue):  # `Settings` reports it.
+        adapters = _adapters(values.get("adapters", {}))
+        values["adapters"] = {name: _folder_beside(folder, source) for name, source in adapters.items()}
     template = values.get("chat_template")
     if isinstance(template, str) and not _is_template(template) and os.path.isfile(folder / template):
         values["chat_template"] = folder / template
     with suppress(BadValue):  # `Settings` reports it.
         values["plugins"] = [beside(folder, plugin) for plugin in _plugins(values.get("plugins", ()))]
     return values
+
+
+def _folder_beside(folder: Path, name: str) -> str:
+    """A folder that a YAML file names is looked for beside that file first."""
+    nearby = folder / os.path.expanduser(name)
+    if os.path.isdir(nearby) or (name.startswith(".") and not os.path.isdir(name)):
+        return os.path.realpath(nearby)
+    return name
 
 
 def _normalized(given: Mapping[str, Any]) -> dict[str, Any]:

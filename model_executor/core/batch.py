@@ -24,6 +24,7 @@ class StepShape(NamedTuple):
     injected: bool = False  # whether it has `injected` features
     shared: bool = False  # whether it has a `SharedPrefix`
     width: int = 1  # Above 1, the step verifies drafts: each sequence has so many rows, its last token's and theirs.
+    adapted: bool = False  # whether any row may have an adapter
 
 
 class SharedPrefix(NamedTuple):

@@ -144,6 +144,12 @@ def _choices(value: Any) -> tuple[str, ...]:
     return choices
 
 
+def _adapter(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise BadValue("the name of one of the runner's adapters.")
+    return value
+
+
 def _processor(value: Any) -> LogitsProcessor:
     if not callable(value):
         raise BadValue("a callable that takes the new ids so far and the logits, and returns logits.")
@@ -154,6 +160,7 @@ def _processor(value: Any) -> LogitsProcessor:
 class SamplingParams(KnownKeywords):
     """How to generate. None means "not given": the runner's `sampling` decides, then the checkpoint."""
 
+    adapter: str | None = option(_adapter)
     temperature: float | None = option(number(0))  # 0 is greedy
     top_k: int | None = option(_top_k)
     top_p: float | None = option(number(0, 1, above=True))
@@ -206,6 +213,7 @@ class SamplingParams(KnownKeywords):
 class Sampling:
     """`SamplingParams` after `resolve_sampling`: the one home of the defaults."""
 
+    adapter: str | None = None
     temperature: float = 1.0
     top_k: int = 0  # no limit
     top_p: float = 1.0
@@ -290,6 +298,7 @@ class PoolingParams(KnownKeywords):
     dimensions: int | None = option(whole(1))
     truncate: bool | None = option(boolean)  # whether a long text is cut or refused; None leaves it to the setting
     truncate_prompt_tokens: int | None = option(_token_count)  # cut to so many tokens; -1 is the model's limit
+    adapter: str | None = option(_adapter)
 
     def __post_init__(self) -> None:
         check_fields(self, RequestError)
@@ -307,6 +316,7 @@ class Pooling:
     dimensions: int | None = None
     normalize_first: bool = False  # before `dimensions` shortens the vector
     cut_to: int | None = None  # tokens; None refuses a prompt that is too long
+    adapter: str | None = None
 
     @property
     def classifies(self) -> bool:

@@ -31,6 +31,7 @@ class CachedSequence(ModelInputs):
     computed: int = 0  # counts the passes that are still running on the device
     pending_row: int | None = None  # The next token is this row of the last draw, and still on the device.
     position_shift: int = 0  # RoPE position minus index, past the end of `positions`
+    adapter: int = 0  # its slot on the device; 0 for the model itself
 
 
 class RowReader(Protocol):

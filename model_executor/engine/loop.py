@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -191,14 +192,15 @@ class Engine:
         hidden = outputs.hidden
         if len(drawing) < end_row:
             hidden = hidden.index_select(0, upload(last_rows, hidden.device))
-        return pooled, worker.sampler.sample(worker.logits(hidden), drawing)
+        return pooled, worker.sampler.sample(worker.logits(hidden, drawing), drawing)
 
     def _read(self, chunk: Chunk[Request], outputs: StepOutputs, end_row: int) -> None:
         shift = end_row - chunk.end  # from a position to its row
         for reader in chunk.sequence.readers:
             end = min(reader.end, chunk.end)
             if reader.next < end:
-                reader.read(outputs, slice(reader.next + shift, end + shift), self.worker.logits)
+                logits = partial(self.worker.logits, owners=[chunk.sequence])
+                reader.read(outputs, slice(reader.next + shift, end + shift), logits)
                 reader.next = end
 
     def _collect(self, step: _InFlight) -> None:

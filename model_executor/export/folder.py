@@ -31,6 +31,7 @@ def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = F
     with folder_written_whole(name, overwrite) as folder:
         device = choose_device(settings.device)
         checkpoint = Checkpoint.of(settings)
+        checkpoint.refuse_adapters(settings, "export")
         settings = checkpoint.fill_in(settings)
         model = build_model(settings, checkpoint)
         if model.implementation != "native":

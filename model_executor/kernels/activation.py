@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import cdiv, constant, let_next_start, tl, triton, wait
+from model_executor.kernels.backend import Kernel, cdiv, constant, let_next_start, tl, triton, wait
 from model_executor.kernels.launch import launch
 
 #: The functions that the kernels have, by transformers' names.
@@ -57,6 +57,13 @@ def activate_triton(gate_up: Tensor, activation: Activation) -> Tensor:
     grid = (rows, cdiv(width, 1024))
     launch(_activate_kernel, grid, gate_up, out, WIDTH=width, BLOCK=1024, **activation_constants(activation))
     return out
+
+
+def _activate_rounded(gate_up: Tensor, activation: Activation) -> Tensor:
+    return activate_reference(gate_up, activation).to(gate_up.dtype)
+
+
+activation_of = Kernel(activate_triton, _activate_rounded)
 
 
 @cache

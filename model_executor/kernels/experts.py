@@ -45,7 +45,7 @@ def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank], ou
             inner = activate_reference(gate_up, bank.activation).to(x.dtype)
             outputs[visits] = _each_expert(inner, bank.down, bank.down_bias, busy)
         first += len(bank.down)
-    return _weighted_sum(outputs, routes.weights)
+    return _sum_reference(outputs, routes.weights)
 
 
 def _each_expert(rows: Tensor, weights: Weight, biases: Tensor | None, counts: dict[int, int]) -> Tensor:
@@ -57,7 +57,7 @@ def _bias_of(biases: Tensor | None, experts: int | Tensor) -> Tensor | None:
     return None if biases is None else biases[experts]
 
 
-def _weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
+def _sum_reference(outputs: Tensor, weights: Tensor) -> Tensor:
     by_token = outputs.view(*weights.shape, outputs.shape[1])
     return (by_token * weights[..., None]).sum(1).to(outputs.dtype)
 
@@ -82,10 +82,15 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_o
     new = x.new_zeros if out_of else x.new_empty
     outputs = new(tokens * slots, hidden)  # in visit order
     _multiply(inner, outputs, routes, downs, first.down_bias, None, kind, load)
+    return _sum_triton(outputs, routes.weights)
 
-    out = x.new_empty(tokens, hidden)
+
+def _sum_triton(outputs: Tensor, weights: Tensor) -> Tensor:
+    tokens, slots = weights.shape
+    hidden = outputs.shape[1]
+    out = outputs.new_empty(tokens, hidden)
     grid = (tokens, cdiv(hidden, 512))
-    launch(_sum_kernel, grid, outputs, routes.weights, out, SLOTS=slots, HIDDEN=hidden, BLOCK=512, num_warps=2)
+    launch(_sum_kernel, grid, outputs, weights, out, SLOTS=slots, HIDDEN=hidden, BLOCK=512, num_warps=2)
     return out
 
 
@@ -109,10 +114,30 @@ def experts_traced(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int
                 rows = torch.where(place < counts[used][:, None], visits, tokens * slots)
                 outputs[rows] = linear_traced(inner, bank.down[experts], _bias_of(bank.down_bias, experts))
         first += size
-    return _weighted_sum(outputs[:-1], routes.weights)
+    return _sum_reference(outputs[:-1], routes.weights)
 
 
 fused_experts = Kernel(fused_experts_triton, fused_experts_reference, experts_traced)
+weighted_sum = Kernel(_sum_triton, _sum_reference)  # outputs [visits, hidden], weights [tokens, slots]
+
+
+def expert_product_reference(
+    x: Tensor, out: Tensor, routes: Routes, weights: Weight, bias: Tensor | None, load: float
+) -> None:
+    """One bank's product on its own, from x in expert order to `out` in visit order. `load` is from `expert_load`."""
+    busy = {index: count for index, count in enumerate(routes.counts.tolist()) if count}
+    if busy:
+        visits = torch.cat([routes.visits[index, :count] for index, count in busy.items()])
+        out[visits] = _each_expert(x[: len(visits)], weights, bias, busy)
+
+
+def expert_product_triton(
+    x: Tensor, out: Tensor, routes: Routes, weights: Weight, bias: Tensor | None, load: float
+) -> None:
+    _multiply(x, out, routes, [weights], bias, None, launch_format([weights], load), load)
+
+
+expert_product = Kernel(expert_product_triton, expert_product_reference)
 
 
 def _multiply(

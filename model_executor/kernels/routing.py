@@ -48,17 +48,23 @@ class Routes(NamedTuple):
     counts: Tensor  # [experts], int32
     visits: Tensor  # [experts, tokens], int32: the first counts[e] of row e are expert e's, in any order
 
+    def of_experts(self, held: Tensor) -> Routes:
+        """With the counts and visits of only these experts."""
+        return self._replace(counts=self.counts.index_select(0, held), visits=self.visits.index_select(0, held))
+
 
 def route_reference(
-    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None
-) -> Routes:
+    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None,
+    extra_logits: Tensor | None = None,
+) -> Routes:  # fmt: skip
     """Softmax and top-k of x [tokens, hidden] in float32, each token by the gate that its type (0 or 1) names.
 
     Given `live_rows` [1], the gates' tallies count so many leading tokens. The others are padding or dummies.
+    `extra_logits` [tokens, experts] add to those of a gate that is on its own.
     """
     tokens = x.shape[0]
     routed = len(gates[0].weight)
-    weights, chosen = _choose(x, gates[0], rule)
+    weights, chosen = _choose(x, gates[0], rule, extra_logits)
     if token_types is not None:
         image_weights, image_chosen = _choose(x, gates[1], rule)
         weights = torch.where(token_types[:, None] != 0, image_weights, weights)
@@ -81,8 +87,10 @@ def route_reference(
     return Routes(chosen.int(), weights, visiting.sum(0, dtype=torch.int32), visits)
 
 
-def _choose(x: Tensor, gate: Gate, rule: Rule) -> tuple[Tensor, Tensor]:
+def _choose(x: Tensor, gate: Gate, rule: Rule, extra_logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
     logits = F.linear(x.float(), gate.weight, gate.logit_bias)
+    if extra_logits is not None:
+        logits += extra_logits
     probabilities = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
     scores = probabilities if gate.bias is None else probabilities + gate.bias
     if rule.groups > 1:
@@ -107,8 +115,9 @@ def _shared_weight(x: Tensor, gate: Gate) -> Tensor:
 
 
 def route_triton(
-    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None
-) -> Routes:
+    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None,
+    extra_logits: Tensor | None = None,
+) -> Routes:  # fmt: skip
     assert x.is_contiguous() and len(gates) == (1 if token_types is None else 2)
     tokens, hidden = x.shape
     text, image = gates[0], _NO_GATE
@@ -127,6 +136,8 @@ def route_triton(
     )
     block = power_of_two(max(text_experts, image_experts, 16))
     logits = partial_logits(x, text.weight, image.weight, token_types, routes.counts, block)
+    if extra_logits is not None:
+        logits[0, :, :text_experts].add_(extra_logits)
     m = 1 if tokens <= 512 else 16
     tallies = (None, None) if live_rows is None else (text.tally, image.tally)
     shared_gate_input = None if text.shared_gate is None else x
@@ -140,10 +151,11 @@ def route_triton(
 
 
 def route_traced(
-    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None
-) -> Routes:
+    x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None,
+    extra_logits: Tensor | None = None,
+) -> Routes:  # fmt: skip
     """An exported program keeps no tally."""
-    return route_reference(x, gates, token_types, rule)
+    return route_reference(x, gates, token_types, rule, None, extra_logits)
 
 
 route = Kernel(route_triton, route_reference, route_traced)

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend
 from model_executor.core.errors import ConfigError
 from model_executor.core.registry import LAYERS
 from model_executor.kernels.linear import linear
+from model_executor.layers.low_rank import NO_LOW_RANKS, LowRank
 from model_executor.weights.keeps_dtype import KeepsDtype
 from model_executor.weights.packed_weight import PackedWeight, operand
 
@@ -20,6 +21,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 class Layer(nn.Module):
     """Remembers its constructor's arguments, so that model files can name classes and still have them swapped."""
 
+    low_ranks: Mapping[str, LowRank] = NO_LOW_RANKS  # the adapters of its matrices, which a runner puts here
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

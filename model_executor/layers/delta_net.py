@@ -76,7 +76,8 @@ class GatedDeltaNet(Layer):
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         """Called as attention is. It needs no positions."""
         qkvz = self.qkvz_proj(x).view(x.shape[0], self.key_heads, -1)
-        ba = product(x, self.ba).view(x.shape[0], self.key_heads, -1)
+        ba = self.low_ranks["ba"].linear(x, self.ba) if self.low_ranks else product(x, self.ba)
+        ba = ba.view(x.shape[0], self.key_heads, -1)
         if batch.sequences.width > 1:
             return self.out_proj(try_rows(qkvz, ba, *self._operands(batch), self._aside).flatten(1))
         return self.out_proj(delta_net(qkvz, ba, *self._operands(batch), batch.sequences).flatten(1))

@@ -10,6 +10,7 @@ from model_executor.kernels.activation import SILU, Activation
 from model_executor.kernels.linear import linear
 from model_executor.layers.activations import ACTIVATIONS, for_kernels, function_name, known_activation
 from model_executor.layers.base import Layer, parameter, runs_as
+from model_executor.layers.low_rank import NO_LOW_RANKS, LowRank
 from model_executor.weights.packed_weight import PackedWeight, operand
 from model_executor.weights.quantization import Packable
 from model_executor.weights.sharding import Shard, cut_rows, resize
@@ -35,6 +36,8 @@ class Linear(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, inputs] -> [rows, outputs]."""
+        if self.low_ranks:
+            return self.low_ranks["weight"].linear(x, operand(self.weight), self.bias, self.gated)
         return linear(x, operand(self.weight), self.bias, self.gated)
 
     def packable(self) -> Packable:
@@ -64,6 +67,7 @@ class TiedHead(nn.Module):
     """An output head whose matrix is the embedding table. It keeps the bias of the `untied` one that it replaces."""
 
     table: nn.Embedding
+    low_ranks: Mapping[str, LowRank] = NO_LOW_RANKS
 
     def __init__(self, table: nn.Embedding, untied: nn.Module) -> None:
         super().__init__()
@@ -72,6 +76,8 @@ class TiedHead(nn.Module):
         self.__dict__["cuts"] = {name: cut for name, cut in getattr(untied, "cuts", {}).items() if name == "bias"}
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.low_ranks:
+            return self.low_ranks["weight"].linear(x, self.table.weight, self.bias)
         return linear(x, self.table.weight, self.bias)
 
 

@@ -17,6 +17,7 @@ from model_executor.kernels.routing import Rule, route
 from model_executor.layers.activations import for_kernels, function_name
 from model_executor.layers.base import Layer
 from model_executor.layers.experts import BIAS, Experts, Router, SharedBank
+from model_executor.layers.moe_adapters import adapted_routes, mix_adapted, slots_of_experts
 from model_executor.layers.moe_call import IMAGE, TEXT, VIDEO, Mixture, call, held_experts
 from model_executor.layers.moe_loading import take_weights
 from model_executor.layers.moe_operator import call_as_operator
@@ -53,9 +54,16 @@ class _MoE(Layer):
 
     def _mix(self, x: Tensor, batch: Batch, router_input: Tensor) -> Tensor:
         banks, types = self._banks_for(batch.token_types)
-        routes = route(router_input, [bank.gate.tensors() for bank in banks], types, banks[0].rule, batch.live_rows)
+        first = banks[0]
+        if first.gate.low_ranks and types is None:
+            routes = adapted_routes(router_input, first.gate, first.rule, batch.live_rows)
+        else:
+            routes = route(router_input, [bank.gate.tensors() for bank in banks], types, first.rule, batch.live_rows)
         batch.record("routing", self, routes.chosen)
-        weights = [experts.tensors() for bank in banks for experts in bank.all_experts()]
+        stacks = [experts for bank in banks for experts in bank.all_experts()]
+        if (slots := slots_of_experts(x, stacks)) is not None:
+            return mix_adapted(x, routes, stacks, slots, self.held if self.spread else None)
+        weights = [experts.tensors() for experts in stacks]
         if self.spread:
             return held_experts(x, routes, weights, self.held)
         return fused_experts(x, routes, weights)

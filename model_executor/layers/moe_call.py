@@ -41,8 +41,7 @@ def held_experts(x: Tensor, routes: Routes, banks: Sequence[Bank], held: Tensor)
     """`fused_experts` for a rank whose banks have only the experts `held`, numbered through all of the layer's."""
     banks = [bank for bank in banks if len(bank.down)]
     held = held[: sum(len(bank.down) for bank in banks)]
-    own = routes._replace(counts=routes.counts.index_select(0, held), visits=routes.visits.index_select(0, held))
-    return fused_experts(x, own, banks, len(routes.counts))
+    return fused_experts(x, routes.of_experts(held), banks, len(routes.counts))
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -42,8 +42,8 @@ def as_published(stored: TensorSource, model: Model) -> TensorSource:
     strays = [name for name, target in targets.items() if target not in slots]
     if adapter := next(filter(_ADAPTER.search, strays), None):
         raise CheckpointError(
-            f"The checkpoint holds {keys[adapter]}, a part of a LoRA or other PEFT adapter, which is not implemented. "
-            "Merge it with PEFT's merge_and_unload(), and save the result."
+            f"The checkpoint holds {keys[adapter]}, a part of a LoRA or other PEFT adapter, among its weights. "
+            "Save the adapter with PEFT's save_pretrained(), or merge it with merge_and_unload()."
         )
     if skipped := [keys.pop(name) for name in strays if _LEFTOVER.search(name)]:
         more = f" and {len(skipped) - 2} more" if len(skipped) > 2 else ""

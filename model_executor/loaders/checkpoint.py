@@ -15,15 +15,19 @@ from model_executor.loaders.generation_config import GENERATION_CONFIG, read_gen
 from model_executor.loaders.hub import PROCESSOR_FILES, HubRepo
 from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.overrides import with_overrides
+from model_executor.loaders.peft_files import PeftFiles, read_adapter_config, read_adapter_in
+from model_executor.loaders.peft_options import MERGE
 from model_executor.loaders.quantized_formats.modelopt import with_modelopt_config
 from model_executor.loaders.tensors import SafetensorsSource
+from model_executor.loaders.tokenizer import has_tokenizer
 from model_executor.loaders.weight_files import (
+    ADAPTER_CONFIG,
     INDEX,
     SINGLE,
+    has_weights,
     is_index,
     named_weights,
     read_index,
-    refuse_adapter,
     shard_names,
 )
 
@@ -31,9 +35,28 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """`folder` holds the configs and the tokenizer. A hub model's weights arrive when `tensors` is called."""
+    """`folder` holds the configs and the tokenizer. A hub model's weights arrive when `tensors` is called.
+
+    Given an adapter's folder, it is the adapter's base. `adapter` names the one that the model is to run with.
+    """
 
     def __init__(self, model: str, revision: str = MAIN_BRANCH, overrides: Mapping[str, Any] | None = None) -> None:
+        self._open(model, revision)
+        self.adapter = model if ADAPTER_CONFIG in self._files() else None
+        self._adapter_place = self.folder, self._repo
+        self.tokenizer_folder = self.folder
+        if self.adapter is not None:
+            self._open_base()
+        self.manifest = read_manifest(self.folder)  # first, since a newer format may have other files
+        stored = read_json_object(self.folder / "config.json")
+        if not stored:
+            raise CheckpointError(f"{self.folder / 'config.json'} is missing or empty. Is this a model's folder?")
+        self.config = with_architectures(with_overrides(with_modelopt_config(stored, self.folder), overrides or {}))
+        self.generation_config = read_generation_config(self.folder, self.config)
+        if self.manifest is not None:
+            self.generation_config = without_refused_keys(self.generation_config)
+
+    def _open(self, model: str, revision: str) -> None:
         path = Path(os.path.expanduser(model))
         if os.path.exists(path) and not os.path.isdir(path):
             raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and the weights.")
@@ -42,15 +65,36 @@ class Checkpoint:
         self._model = model
         self._repo = None if os.path.isdir(path) else HubRepo(model, revision)
         self.folder = self._repo.folder if self._repo else path.absolute()
-        self.manifest = read_manifest(self.folder)  # first, since a newer format may have other files
-        stored = read_json_object(self.folder / "config.json")
-        if not stored:
-            refuse_adapter(model, self._files())
-            raise CheckpointError(f"{self.folder / 'config.json'} is missing or empty. Is this a model's folder?")
-        self.config = with_architectures(with_overrides(with_modelopt_config(stored, self.folder), overrides or {}))
-        self.generation_config = read_generation_config(self.folder, self.config)
-        if self.manifest is not None:
-            self.generation_config = without_refused_keys(self.generation_config)
+
+    def _open_base(self) -> None:
+        """Go on to the base that the adapter names, unless it lies beside one."""
+        config = read_adapter_config(self._model, self.folder, self._repo)
+        if (self.folder / "config.json").exists() and has_weights(self._files()):
+            return
+        base = config.get("base_model_name_or_path")
+        try:
+            if not base:
+                raise CheckpointError("Its base_model_name_or_path is empty.")
+            checked = Settings(base, config.get("revision") or MAIN_BRANCH)
+            self._open(checked.model, MAIN_BRANCH if os.path.isdir(checked.model) else checked.revision)
+            if ADAPTER_CONFIG in self._files():
+                raise CheckpointError(f"{base} has an adapter of its own.")
+        except (CheckpointError, ConfigError) as error:
+            raise CheckpointError(
+                f"{self.adapter} is an adapter, whose base cannot be opened: {error} "
+                "Give the base as the model, and the adapter in `adapters`."
+            ) from None
+        if not has_tokenizer(self.tokenizer_folder):
+            self.tokenizer_folder = self.folder
+
+    def read_adapter(self) -> PeftFiles | None:
+        return None if self.adapter is None else read_adapter_in(self.adapter, *self._adapter_place)
+
+    def refuse_adapters(self, settings: Settings, command: str) -> None:
+        """For a command that works on the base weights alone."""
+        if self.adapter is not None or settings.adapters:
+            cause = "adapters is set" if self.adapter is None else f"{self.adapter} holds an adapter ({ADAPTER_CONFIG})"
+            raise ConfigError(f"{cause}, but {command} does not take adapters. {MERGE}")
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -80,7 +124,6 @@ class Checkpoint:
             )
 
     def tensors(self) -> SafetensorsSource:
-        refuse_adapter(self._model, self._files())
         index = self._index()
         shards = self._shards(index)
         if self._repo:
@@ -92,7 +135,6 @@ class Checkpoint:
 
     def tensor_names(self) -> Collection[str]:
         """From the index or the headers, without a download. Empty where neither is here, whole and readable."""
-        refuse_adapter(self._model, self._files())
         index = self._index()
         try:
             shards = self._shards(index)

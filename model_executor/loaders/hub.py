@@ -17,7 +17,7 @@ from model_executor.loaders.manifest import MANIFEST
 from model_executor.loaders.quantized_formats.modelopt import MODELOPT_CONFIG
 from model_executor.loaders.tokenizer import TOKENIZER_FILES
 from model_executor.loaders.transformer_module import MODULE_CONFIGS
-from model_executor.loaders.weight_files import ADAPTER_CONFIG, INDEX, refuse_adapter
+from model_executor.loaders.weight_files import ADAPTER_CONFIG, INDEX
 
 T = TypeVar("T")
 
@@ -116,8 +116,7 @@ class HubRepo:
         branch = None if self._revision == MAIN_BRANCH else self._revision
         info = _retried(lambda: HfApi().model_info(self.repo_id, revision=branch, timeout=_TIMEOUT_SECONDS), patience)
         self.files = files = [file.rfilename for file in info.siblings or ()]
-        if "config.json" not in files:
-            refuse_adapter(self.repo_id, files)
+        if "config.json" not in files and ADAPTER_CONFIG not in files:
             raise CheckpointError(
                 f"{self.repo_id} has no config.json, so it is not a checkpoint in transformers' format."
             )

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from model_executor.loaders.weight_files import ADAPTER_CONFIG
+
 logger = logging.getLogger(__name__)
 
 
@@ -22,8 +24,11 @@ class Snapshot:
     def cached(cls, repo_id: str, revision: str) -> Self | None:
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(repo_id, "config.json", revision=revision)
-        return cls(repo_id, Path(config).parent) if isinstance(config, str) else None
+        for name in ("config.json", ADAPTER_CONFIG):
+            config = try_to_load_from_cache(repo_id, name, revision=revision)
+            if isinstance(config, str):
+                return cls(repo_id, Path(config).parent)
+        return None
 
     @cached_property
     def listing(self) -> list[str] | None:

@@ -31,6 +31,10 @@ _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_SETTINGS, *_TEMPLATES)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _VOCABULARIES)
+
+
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
     """None where the folder has no vocabulary."""
     vocabulary = next((name for name in _VOCABULARIES if os.path.lexists(folder / name)), None)

@@ -14,17 +14,15 @@ INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})-of-(\d{1,5})\.safetensors")
 _NOT_THE_MODEL = ("consolidated", "adapter_", ".")  # another format's copy, a LoRA adapter, a file manager's notes
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pdparams")
+_TRAINER_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 ADAPTER_CONFIG = "adapter_config.json"
 NAMED_WEIGHTS = "transformers_weights"  # the key of config.json that names a file or an index in place of the usual
 
 
-def refuse_adapter(model: str, files: Collection[str]) -> None:
-    if ADAPTER_CONFIG in files:
-        raise CheckpointError(
-            f"{model} holds a LoRA or other PEFT adapter ({ADAPTER_CONFIG}), and adapters are not implemented. "
-            "Merge it with PEFT's merge_and_unload() and save the result to a new folder. To run the base weights "
-            "alone, give a folder without the adapter."
-        )
+def has_weights(files: Collection[str]) -> bool:
+    """Whether any of a folder's files could hold a model's own weights."""
+    own = [name for name in files if not name.startswith((*_NOT_THE_MODEL, *_TRAINER_STATE)) and "/" not in name]
+    return any(name.endswith((".safetensors", ".index.json", *_PICKLES)) for name in own)
 
 
 def named_weights(folder: Path, config: Mapping[str, Any]) -> str | None:

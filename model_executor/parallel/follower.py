@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -113,7 +114,7 @@ def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapp
         elif method == "logits":
             worker.logits(model.embed_tokens.weight.new_empty(arguments[0], model.config.hidden_size))
         else:
-            getattr(worker, method)(*arguments)
+            attrgetter(method)(worker)(*arguments)
 
 
 def _leave_signals_to_rank_0() -> None:

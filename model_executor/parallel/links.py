@@ -27,6 +27,7 @@ class GroupLink(Link):
 
     def __init__(self, group: Group, settings: Settings) -> None:
         self.size = group.size
+        self.leads = group.rank == 0
         self._group = group
         self._message = torch.zeros(256 + 12 * settings.max_num_seqs, dtype=torch.uint8, device="cpu")
         with torch.cuda.device(group.device if group.device.type == "cuda" else -1):

@@ -87,7 +87,9 @@ class PoolingAdmission:
         method = params.pooling or model.pooling_method(task)
         normalize = {"embed": config.normalize, "token_embed": False}.get(task, config.activation != "Identity")
         normalize = normalize if params.normalize is None else params.normalize
-        pooling = Pooling(task, method, normalize, params.dimensions, cut_to=self._cut_to(params))
+        pooling = Pooling(
+            task, method, normalize, params.dimensions, cut_to=self._cut_to(params), adapter=params.adapter
+        )
         if pooling.classifies and params.dimensions:
             raise RequestError(f"dimensions applies to embeddings, not to the task {task!r}.")
         if pooling.per_token and params.pooling and not config.unavailable:

@@ -35,7 +35,7 @@ class MessagesCall(BlockCall):
         self._limit = body.max_tokens
         self._omits_thinking = body.thinking.display == "omitted"
         self._envelope = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
-        self._envelope["model"] = model.name
+        self._envelope["model"] = self.model_name
 
     def answer(self) -> Json:
         content = list(map(self._content, self.blocks))

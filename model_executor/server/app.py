@@ -73,16 +73,16 @@ def make_app(gate: Gate) -> Starlette:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def models(request: Request) -> Response:
-        """A list that holds the served model."""
-        gate.keys.caller(request.headers)
-        return _json({"object": "list", "data": [gate.healthy().model.card()]})
-
-    async def model(request: Request) -> Response:
-        """The served model, if it has this name."""
+        """A list that holds the served model and its adapters."""
         gate.keys.caller(request.headers)
         served = gate.healthy().model
-        served.require_name(request.path_params["name"])
-        return _json(served.card())
+        return _json({"object": "list", "data": [served.card(), *map(served.card, served.adapters())]})
+
+    async def model(request: Request) -> Response:
+        """The served model or the adapter that has this name."""
+        gate.keys.caller(request.headers)
+        served = gate.healthy().model
+        return _json(served.card(served.adapter_named(request.path_params["name"])))
 
     gets = {"/v1/models": models, "/v1/models/{name:path}": model, "/health": health, "/metrics": metrics}
 

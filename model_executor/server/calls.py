@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import Field
 
 from model_executor.api.job import News
-from model_executor.core.errors import admit_each
+from model_executor.core.errors import ConfigError, admit_each
 from model_executor.core.results import Piece
 from model_executor.core.strict_json import Json
 from model_executor.core.values import BadValue, brief
@@ -34,15 +34,25 @@ class ServedModel:
         self.load = load
         self.name = options.served_model_name or client.settings.model
         self._created = int(time.time())
+        if self.name in client.adapters:
+            raise ConfigError(f"{self.name!r} names both the served model and an adapter. Rename one of them.")
 
-    def require_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            message = f"The model {brief(name)} does not exist. This server has {self.name!r}."
+    def adapters(self) -> list[str]:
+        return [name for name in self.client.adapters if name != self.name]
+
+    def adapter_named(self, name: str | None) -> str | None:
+        """None for the model itself."""
+        if name in (None, self.name):
+            return None
+        if name not in (adapters := self.adapters()):
+            others = f", and the adapters {brief(adapters)}" if adapters else ""
+            message = f"The model {brief(name)} does not exist. This server has {self.name!r}{others}."
             raise ApiError(404, message, "model_not_found", "model")
+        return name
 
-    def card(self) -> Json:
-        card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "model-executor"}
-        return card | {"max_model_len": self.client.max_length}
+    def card(self, adapter: str | None = None) -> Json:
+        card = {"id": adapter or self.name, "object": "model", "created": self._created, "owned_by": "model-executor"}
+        return card | {"max_model_len": self.client.max_length} | ({"parent": self.name} if adapter else {})
 
 
 def _prompts(given: Any) -> list[str | list[int]]:
@@ -68,7 +78,7 @@ Label = Annotated[str | None, Field(description="For the caller's own books. It 
 
 
 class Body(Fields):
-    model: str | None = Field(None, description="The served model's name.")
+    model: str | None = Field(None, description="The served model's name, or an adapter's.")
     user: Label = None
     cache_salt: Annotated[bytes | None, checked(_salt, str)] = Field(
         None, description="Only calls with the same salt share cached prefixes."
@@ -84,7 +94,8 @@ class Call(ABC):
     body_type: ClassVar[type[Body]]
 
     def __init__(self, model: ServedModel, body: Body, caller: bytes) -> None:
-        model.require_name(body.model)
+        self.adapter = model.adapter_named(body.model)
+        self.model_name = self.adapter or model.name
         self.model = model
         self.client = model.client
         self.salt = caller + (body.cache_salt or b"")

@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -65,7 +66,7 @@ class SamplingCall(StreamingCall):
     def sampling(self, params: SamplingParams) -> Sampling:
         if sum(map(len, params.bad_words or ())) > MAX_BAD_WORD_CHARACTERS:
             raise field_error("bad_words", f"may hold {MAX_BAD_WORD_CHARACTERS} characters in all.")
-        sampling = self.client.sampling(params)
+        sampling = replace(self.client.sampling(params), adapter=self.adapter)
         if len(sampling.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in sampling.stop):
             raise RequestError(f"stop may hold {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters each.")
         self.reserve(ENTRY_BYTES * len(sampling.logit_bias))
@@ -113,7 +114,7 @@ class GeneratingCall(SamplingCall):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.objects[self.stream],
             "created": int(time.time()),
-            "model": model.name,
+            "model": self.model_name,
         }
         # A chunk goes out for every token, so what all of them share is encoded once.
         shared = self._envelope | ({"usage": None} if self._streams_usage else {})

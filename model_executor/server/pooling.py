@@ -3,6 +3,7 @@
 import base64
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class PoolingBody(Body):
 class PoolingCall(Call):
     def admit(self, prompts: Mapping[str, Any], params: PoolingParams, query: str | None = None) -> None:
         """Each prompt is given under its place in the body, which an error names."""
-        options = [self.client.pooling(params)] * len(prompts)
+        options = [self.client.pooling(replace(params, adapter=self.adapter))] * len(prompts)
         try:
             self.feeds = self.client.poolings(list(prompts.values()), options, query=query, salt=self.salt)
         except PromptError as error:
@@ -45,7 +46,7 @@ class PoolingCall(Call):
         cut = sum(feed.cut for feed in self.feeds)
         if cut:
             usage["truncated_inputs"] = cut
-        return {"model": self.model.name, "usage": usage}
+        return {"model": self.model_name, "usage": usage}
 
 
 class EmbeddingBody(PoolingBody):

@@ -41,7 +41,7 @@ class ResponsesCall(BlockCall):
         self._id = secrets.token_hex(12)
         self._numbers = count()
         self._envelope = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time())}
-        self._envelope |= {"model": model.name, "error": None, "incomplete_details": None, "usage": None}
+        self._envelope |= {"model": self.model_name, "error": None, "incomplete_details": None, "usage": None}
         self._envelope |= {name: _as_json(getattr(body, name)) for name in _REPEATED}
         self.reserve(_BYTES_PER_CHARACTER * len(to_json(self._envelope)))
 

@@ -62,6 +62,7 @@ def check_model(
     if given.tensor_parallel > 1:
         raise ConfigError("check compares the layers of a whole model. Set tensor_parallel to 1.")
     checkpoint = Checkpoint.of(given)
+    checkpoint.refuse_adapters(given, "check")
     if checkpoint.manifest is not None:
         raise ConfigError(f"{given.model} is an export, which transformers cannot read. Check the original instead.")
     model = build_model(given, checkpoint)

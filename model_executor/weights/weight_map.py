@@ -156,7 +156,7 @@ class LoadPlan:
             tensor = tensor.to(slots[0].view.device)
             rows = (tensor.mT.contiguous() if transpose else tensor).reshape(-1, *columns)
         counts = [math.prod(slot.shape) // math.prod(columns) for slot in slots]
-        for slot, own in zip(slots, _row_ranges(counts, key in self._interleaved), strict=True):
+        for slot, own in zip(slots, row_ranges(counts, key in self._interleaved), strict=True):
             slot.write(slot.cut.take(rows[own]) if slot.cut else rows[own])
 
     def read(self, key: str) -> Tensor:
@@ -166,7 +166,7 @@ class LoadPlan:
         columns = self._slots[parts[0]].shape[1:][-1:]
         counts = [view.numel() // math.prod(columns) for view in views]
         rows = torch.empty(sum(counts), *columns, dtype=torch.float32, device=views[0].device)
-        for view, own in zip(views, _row_ranges(counts, key in self._interleaved), strict=True):
+        for view, own in zip(views, row_ranges(counts, key in self._interleaved), strict=True):
             rows[own] = (view.unpack(torch.float32) if isinstance(view, Packed) else view).reshape(-1, *columns)
         shape = self._shapes[key]
         return rows.view(_swapped(shape)).mT if transpose else rows.view(shape)
@@ -183,7 +183,7 @@ def _transposed_blocks(key: str, stored: Packed) -> Packed:
     raise CheckpointError(f"{key} is quantised and stored [in, out], which is implemented only for square blocks.")
 
 
-def _row_ranges(counts: list[int], interleaved: bool) -> list[slice]:
+def row_ranges(counts: list[int], interleaved: bool) -> list[slice]:
     """The rows of each of a tensor's parts. If `interleaved`, those of each pair of parts take turns."""
     bounds = [0, *accumulate(counts)]
     if not interleaved:

@@ -102,6 +102,13 @@ class Graphs:
             outputs = run()
         self.captured[key] = graph, outputs
 
+    def drop(self, keys: Iterable[Hashable]) -> None:
+        torch.cuda.synchronize(self._device)
+        for key in keys:
+            del self.captured[key]
+        if not self.captured:  # torch takes no further graph into a pool that has lost its last one.
+            self._pool = torch.cuda.graph_pool_handle()
+
     def replay(self, key: Hashable) -> Any:
         graph, outputs = self.captured[key]
         graph.replay()

@@ -40,6 +40,7 @@ class StepInputs:
         size = self._front + sum(map(_aligned, self._sizes(largest).values())) + tables
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._views_by_shape: dict[StepShape, dict[str, Tensor]] = {}
+        self.default_adapter = 0  # the slot of sequences that name none: that of the model's own adapter, if it has one
 
     def keep_drawn(self, tokens: Tensor) -> None:
         # A failed draw is negative. Its request is fed one more row before the host notices.
@@ -69,6 +70,8 @@ class StepInputs:
             values["shared"] = array("i", bytes(4 * len(chunks)))
             np.asarray(values["shared"])[sharing.rows] = sharing.length
             values["holder"] = array("i", sharing.rows[:1])
+        if shape.adapted:
+            values["adapters"] = self._adapters(chunks)
         tables = [array("i", [0])]  # what padding reads
         for index, kind in enumerate(self._kinds):
             if not kind.paged:
@@ -115,6 +118,10 @@ class StepInputs:
     def draft_ids(self, shape: StepShape) -> Tensor:
         """[sequences, width - 1]: where a step that verifies drafts reads them."""
         return self._views(shape)["ids"].view(-1, shape.width)[:, 1:]
+
+    def adapters(self, shape: StepShape) -> Tensor | None:
+        """Each row's slot in the step that was packed last, if that has adapters."""
+        return self._views(shape).get("adapters")
 
     def batch(
         self, shape: StepShape, layer_tensors: LayerTensors, injected: Tensor | None, host_lengths: Sequence[int]
@@ -177,6 +184,10 @@ class StepInputs:
         values = {"ids": ids, "lookups": rows, "positions": positions}
         return {name: array("i", each.tobytes()) for name, each in values.items()}
 
+    def _adapters(self, chunks: Chunks) -> array[int]:
+        slots = np.array([chunk.sequence.adapter or self.default_adapter for chunk in chunks], np.int32)
+        return array("i", slots.repeat([chunk.end - chunk.start for chunk in chunks]).tobytes())
+
     @staticmethod
     def _sequences(chunks: Chunks, decodes: int, shape: StepShape) -> Values:
         lengths = array("i", [chunk.end for chunk in chunks])
@@ -214,6 +225,8 @@ def _sizes(shape: StepShape, axes: int, paged: tuple[bool, ...]) -> dict[str, in
     sizes |= {"starts": sequences + 1, "lengths": sequences, "counts": 2, "ticket": 1}
     if shape.shared:
         sizes |= {"shared": sequences, "holder": 1}
+    if shape.adapted:
+        sizes["adapters"] = rows
     for index, is_paged in enumerate(paged):
         sizes[f"slots {index}"] = rows if is_paged else sequences
         if is_paged:

@@ -13,6 +13,7 @@ _ALONE = nullcontext()
 
 class Link:
     size = 1
+    leads = True  # whether this is rank 0
 
     @property
     def failure(self) -> str | None:

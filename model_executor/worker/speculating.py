@@ -116,7 +116,7 @@ class SpeculatingWorker(Worker):
 
     def verify(self, hidden: Tensor, requests: Sequence[Request], limits: Sequence[int]) -> Verdict:
         drafts = self._drafts[: len(requests), : len(hidden) // len(requests) - 1]
-        return self.sampler.verify(self.logits(hidden), requests, drafts, limits)
+        return self.sampler.verify(self.logits(hidden, requests), requests, drafts, limits)
 
     def keep_accepted(self, draw: Draw) -> None:
         """For the step's own `finish`, and for the next step."""

@@ -102,11 +102,26 @@ class Warmup:
         setting = "max_num_batched_tokens" if task in PER_TOKEN_TASKS else "max_num_seqs"
         return self._measure(f"pooler:{task}", requests, lambda: self._pool(requests, task), setting)
 
+    def adapted_run(self, rows: int) -> None:
+        """One small step, and its logits, through the adapters' launches."""
+        if self._on_gpu:
+            with compiling_in_parallel():
+                self._adapted_step(rows)
+        self._adapted_step(rows)
+
+    def _adapted_step(self, rows: int) -> None:
+        worker = self._worker
+        chunks = [self._chunk(min(rows, worker.max_length, worker.max_tokens), self._typed)]
+        shape = worker.shape_of(chunks)._replace(adapted=True)
+        hidden = worker.forward(chunks, shape=shape, rehearsal=True).hidden
+        if "generate" in worker.model.tasks:
+            worker.logits(hidden)
+
     def capture_graphs(self) -> None:
         worker = self._worker
         if worker.graphs is None:
             return
-        shapes = worker.graph_shapes.all()
+        shapes = [shape._replace(adapted=mode) for shape in worker.graph_shapes.all() for mode in worker.adapters.modes]
 
         def capture() -> None:
             for shape in shapes:
@@ -180,9 +195,10 @@ class Warmup:
         self._pass(chunks, shape)
 
     def _pass(self, chunks: list[Chunk[CachedSequence]], shape: StepShape) -> None:
-        self._worker.forward(chunks, shape=shape, rehearsal=True)
-        if isinstance(self._worker, SpeculatingWorker):
-            self._worker.finish(chunks, None)
+        for adapted in self._worker.adapters.modes:
+            self._worker.forward(chunks, shape=shape._replace(adapted=adapted), rehearsal=True)
+            if isinstance(self._worker, SpeculatingWorker):
+                self._worker.finish(chunks, None)
 
     def _chunk(self, length: int, images: bool = False) -> Chunk[CachedSequence]:
         sequence = CachedSequence(

@@ -20,6 +20,7 @@ from model_executor.kernels.launch import is_compiling
 from model_executor.models import Model
 from model_executor.weights.packed_weight import count_weights
 from model_executor.weights.sharding import Shard
+from model_executor.worker.adapters import Adapters
 from model_executor.worker.graphs import Graphs, GraphShapes
 from model_executor.worker.inputs import Chunks, StepInputs
 from model_executor.worker.link import Link
@@ -60,8 +61,13 @@ class Worker:
         self.storage = Storage(self.layout, 0, self.device)
         largest = StepShape(self.max_tokens, self.max_sequences + 1, None)
         self.inputs = StepInputs(
-            largest._replace(shared=True), max_length, model.config.position_axes, self.layout.kinds, self.device
+            largest._replace(shared=True, adapted=True),
+            max_length,
+            model.config.position_axes,
+            self.layout.kinds,
+            self.device,
         )
+        self.adapters = Adapters(model, self.inputs, self.link)
         drawing = self.max_sequences if "generate" in model.tasks else 0
         self.sampler = self.sampler_class(drawing, model.config.vocab_size, self.device)
         self.side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
@@ -101,6 +107,15 @@ class Worker:
         finally:
             self.graphs = graphs
 
+    def fit_adapters(self) -> bool:
+        """After one was loaded. Returns whether the launches have changed, and so the graphs with adapters are gone."""
+        with self.link.together("fit_adapters"):
+            changed = torch.tensor([float(self.adapters.fit())], device=self.device)
+            self.link.add_up(changed)  # The ranks must capture the same graphs.
+            if changed.item() and self.graphs is not None:
+                self.graphs.drop([key for key in self.graphs.captured if _is_adapted(key)])
+            return bool(changed.item())
+
     def copy_unit(self, kind: int, source: int | None, target: int) -> None:
         with self.link.together("copy_unit", kind, source, target):
             self.storage.copy(kind, source, target)
@@ -132,6 +147,7 @@ class Worker:
             sharing = self._sharing(chunks, own)
             graph = self.graph_shapes.padded(own._replace(shared=sharing is not None))
         if graph is not None:
+            graph = graph._replace(adapted=True) if own.adapted else graph
             self.capture(*graph)
         shape = graph or shape or own
         used = self.inputs.pack(chunks, shape, sharing, rehearsal=rehearsal)
@@ -151,7 +167,8 @@ class Worker:
         sizes = [chunk.end - chunk.start for chunk in chunks]
         typed = [chunk for chunk in chunks if chunk.sequence.token_types is not None]
         injected = self._injections > 0 and any(span.media is not None for c in chunks for span in spans_in(c))
-        return StepShape(sum(sizes), len(sizes), sizes.count(1), any(map(_has_types, typed)), injected, width=width)
+        has_types, adapted = any(map(_has_types, typed)), self.adapters.needed_by(chunks)
+        return StepShape(sum(sizes), len(sizes), sizes.count(1), has_types, injected, width=width, adapted=adapted)
 
     def _sharing(self, chunks: Chunks, shape: StepShape) -> Sharing | None:
         if self._shared_kind is None or shape.decodes != shape.rows or shape.typed or shape.injected:
@@ -167,7 +184,7 @@ class Worker:
         if injected is not None:
             injected.zero_()
         if step.looked_up:
-            self.embed(self.inputs.token_ids(shape), embeds)
+            self.embed(self.inputs.token_ids(shape), embeds, self.inputs.adapters(shape))
         if fill is not None:
             fill(embeds, injected)
         if step.given:
@@ -193,35 +210,51 @@ class Worker:
     def _capture(self, graphs: Graphs, shape: StepShape) -> None:
         graphs.capture(shape, partial(self._run_model, shape, *self._rows_of(shape), ()))
 
-    def embed(self, token_ids: Tensor, out: Tensor | None = None) -> Tensor:
-        """The tokens' input embeddings. All ranks must call it."""
+    def embed(self, token_ids: Tensor, out: Tensor | None = None, slots: Tensor | None = None) -> Tensor:
+        """The tokens' input embeddings, with the adapters in these slots. All ranks must call it."""
         out = self._new_rows(len(token_ids), False)[0] if out is None else out
         self._look_up(token_ids, out)
+        if slots is not None and self.adapters.on_embeddings is not None:
+            with self.adapters.rows.using(slots):
+                self.adapters.on_embeddings.add(token_ids, out)
         return self.model.scale_tokens(out)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, vocabulary]. Where the ranks share the vocabulary, each gives its part."""
+    def logits(self, hidden: Tensor, owners: Sequence[CachedSequence] = ()) -> Tensor:
+        """[rows, hidden] -> [rows, vocabulary]. Where the ranks share the vocabulary, each gives its part.
+
+        `owners` choose the head's adapters: the rows' sequences, each of which has equally many.
+        """
+        slots = self.adapters.head_slots(len(hidden), owners)
         if self.model.vocabulary is None:
-            return self.model.logits(hidden)
+            return self._own_logits(hidden, slots)
         with self.link.together("logits", len(hidden)):
             hidden = hidden.contiguous()
             self.link.share(hidden)
-            return self.joined_logits(hidden)
+            if slots is not None:
+                self.link.share(slots)
+            return self.joined_logits(hidden, slots)
 
-    def joined_logits(self, hidden: Tensor) -> Tensor:
+    def joined_logits(self, hidden: Tensor, slots: Tensor | None = None) -> Tensor:
         """The same, where all ranks call it with the same rows."""
-        link, own = self.link, self.model.logits(hidden)
+        link, own = self.link, self._own_logits(hidden, slots)
         if self.model.vocabulary is None:
             return own
         widths = [Shard(rank, link.size).of(self.model.config.vocab_size).size for rank in range(link.size)]
         parts = link.gather(own if own.shape[1] == widths[0] else F.pad(own, (0, 1)))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
+    def _own_logits(self, hidden: Tensor, slots: Tensor | None) -> Tensor:
+        if slots is None:
+            return self.model.logits(hidden)
+        with self.adapters.rows.using(slots):
+            return self.model.logits(hidden)
+
     def _run_model(
         self, shape: StepShape, embeds: Tensor, injected: Tensor | None, host_lengths: Sequence[int]
     ) -> StepOutputs:
         batch = self.inputs.batch(shape, self.storage.layer_tensors, injected, host_lengths)
-        return StepOutputs(self.model(embeds, batch), batch.outputs)
+        with self.adapters.rows.using(self.inputs.adapters(shape)):
+            return StepOutputs(self.model(embeds, batch), batch.outputs)
 
     def _new_rows(self, count: int, injected: bool) -> tuple[Tensor, Tensor | None]:
         """For the input embeddings, and for a tower's further features."""
@@ -247,6 +280,11 @@ class Worker:
 
 def spans_in(chunk: Chunk[CachedSequence]) -> Iterator[Span]:
     return (span for span in chunk.sequence.spans if span.start < chunk.end and chunk.start < span.end)
+
+
+def _is_adapted(key: Any) -> bool:
+    """A graph's key is its step's shape, or ends with that."""
+    return (key if isinstance(key, StepShape) else key[-1]).adapted
 
 
 def _has_types(chunk: Chunk[CachedSequence]) -> bool:

@@ -254,3 +254,12 @@ def test_the_chart_shows_the_table():
 
 def test_times_from_a_millisecond_have_four_digits():
     assert [*map(_duration, (1.1034e-3, 0.05, 0.83412, 1.2344))] == ["1.103 ms", "50.00 ms", "0.8341 s", "1.234 s"]
+
+
+@pytest.mark.slow
+def test_adapters_are_timed_against_the_base(saved, capsys, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "batch32", replace(WORKLOADS["decode8"], new_tokens=(2, 2), repeats=1))
+    code, report = bench(saved("llama")[0], capsys, "--device", "cpu", "--workload", "batch32-lora", "--no-warmup")
+    base, adapted = report["results"]
+    assert code == 0 and adapted["workload"] == "batch32-lora"
+    assert adapted["ratio"] == adapted["seconds"] / base["seconds"]

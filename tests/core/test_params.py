@@ -13,6 +13,7 @@ from model_executor.core.generation_config import generation_defaults
 from model_executor.core.params import PoolingParams, Sampling, SamplingParams, resolve_sampling
 
 BAD = {
+    "adapter": ["", 1],
     "return_routing": [1, "a"],
     "typical_p": [0, 1.5, "a"],
     "no_repeat_ngram_size": [-1, 1.5],

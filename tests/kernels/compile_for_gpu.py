@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from model_executor.core.batch import LayerCache, Sequences, SharedPrefix
 from model_executor.kernels import (
     activation,
+    adapted_experts,
     attention,
     backend,
     decode_attention,
@@ -29,6 +30,7 @@ from model_executor.kernels import (
     gating,
     grouping,
     linear,
+    low_rank,
     ngrams,
     norm,
     product,
@@ -242,6 +244,28 @@ def launch_wide_routers():
         experts.fused_experts.triton(x, routes, [bank])
 
 
+def launch_adapters():
+    """On ERNIE-4.5-21B's attention, embeddings, router and experts."""
+
+    def updates(matrices, inputs):
+        made = low_rank.Updates(matrices, inputs, torch.device("meta"))
+        made.rank = 48
+        return made
+
+    for dtype, tokens in [(torch.bfloat16, 32), (torch.bfloat16, 8192), (torch.float32, 1)]:
+        x = torch.empty(tokens, 2560, dtype=dtype, device="meta")
+        ints = x.new_empty(tokens, dtype=torch.int32)
+        low_rank.add_low_rank.triton(x, x.new_empty(tokens, 3584), ints, updates(1, 2560))
+        low_rank.add_low_rank.triton(ints, x, ints, updates(1, 103424))
+        low_rank.add_low_rank.triton(x, x.new_empty(tokens, 1).float(), ints, updates(1, 2560))
+        low_rank.add_low_rank.triton(x, x.new_empty(tokens, 3072), ints, updates(66, 2560), ints)
+        routes = routing.Routes(ints[:, None], x.new_empty(tokens, 8).float(), ints.new_empty(66), ints)
+        adapted_experts.in_expert_order.triton(ints, routes)
+        experts.expert_product.triton(
+            x, x.new_empty(tokens, 3072), routes, x.new_empty(66, 3072, 2560), None, tokens / 8
+        )
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -264,6 +288,7 @@ def pretend(capability):
 def compiled_kernels():
     for module in (
         activation,
+        adapted_experts,
         attention,
         decode_attention,
         dense_product,
@@ -274,6 +299,7 @@ def compiled_kernels():
         gating,
         grouping,
         linear,
+        low_rank,
         ngrams,
         norm,
         product,
@@ -329,6 +355,8 @@ if __name__ == "__main__":
                 launch_gemma4(torch.bfloat16 if kept.itemsize == 1 else kept, kept)
             elif group == "drafts":
                 launch_drafts()
+            elif group == "adapters":
+                launch_adapters()
             elif group == "routers":
                 launch_wide_routers()
             else:

@@ -49,3 +49,9 @@ def test_heads_of_512_fit_every_card(capability):
     caches = ["bfloat16", "float32", *["float8_e4m3fn"] * (capability >= 89)]
     wanted = {"_prompt_kernel", "_decode_kernel", "_prefix_kernel", "_before_kernel", "_after_kernel"}
     assert wanted <= compile_to_fit(capability, *(f"gemma4-{cache}" for cache in caches))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_adapters_kernels_compile(capability):
+    assert {"_narrow_kernel", "_widen_kernel", "_order_kernel"} <= compile_to_fit(capability, "adapters")

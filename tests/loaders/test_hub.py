@@ -15,6 +15,7 @@ from model_executor.loaders.checkpoint import Checkpoint
 from tests.loaders.test_weight_files import rename_weights
 from tests.models.test_processors import letter_tokenizer, noise
 from tests.support import tiny_vl
+from tests.support.adapters import assert_batch_matches, by_hand, configure
 from tests.support.exporting import answer, export
 from tests.support.mock_hub import REPO, Hub, serving
 from tests.support.tiny_pooling import save_bert, save_modules, words, write_json
@@ -236,14 +237,24 @@ def test_pictures_are_refused_without_the_processors_settings(hub, tmp_path, sta
 
 
 @pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused_before_any_weights_come(alone, hub, llama, start):
-    write_json(llama / "adapter_config.json", {"peft_type": "LORA"})
+def test_an_adapter_that_is_not_implemented_is_refused_before_any_weights_come(alone, hub, llama, start):
+    write_json(llama / "adapter_config.json", {"peft_type": "LORA", "use_dora": True})
     if alone:
         (llama / "config.json").unlink()
     hub.publish(llama)
-    with pytest.raises(CheckpointError, match=r"owner/name holds a LoRA.*adapter_config\.json"):
+    with pytest.raises(CheckpointError, match="owner/name has use_dora"):
         start(REPO)
     assert "model.safetensors" not in hub.downloaded
+
+
+def test_an_adapter_comes_from_the_hub_and_then_from_the_cache(hub, saved, start, tmp_path):
+    folder, base = saved("llama")
+    merged = by_hand(base, tmp_path, 4, ["v_proj"])
+    configure(tmp_path, base_model_name_or_path=str(folder))
+    hub.publish(tmp_path)
+    assert_batch_matches(start(folder, adapters={"a": REPO}), {"a": merged})
+    with offline():
+        assert_batch_matches(start(REPO), {None: merged})
 
 
 def test_an_adapter_that_the_cache_only_lists_is_refused(hub, llama, start):

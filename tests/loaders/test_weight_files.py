@@ -72,10 +72,10 @@ def test_a_bad_name_is_refused(name, message, folder, start):
 
 @pytest.mark.parametrize("command", [["run", "Hi"], ["inspect"], ["check"], ["export", "out"]])
 @pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused_by_name(command, alone, folder, capsys, monkeypatch):
+def test_an_adapter_that_is_not_implemented_is_refused_by_name(command, alone, folder, capsys, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA", "use_dora": True})
     if alone:
         (folder / "config.json").unlink()
     assert main([command[0], str(folder), *command[1:], "--device", "cpu"]) == 2
-    assert "adapter (adapter_config.json)" in capsys.readouterr().err
+    assert "DoRA is not implemented" in capsys.readouterr().err

@@ -35,6 +35,10 @@ class Replaying:
         run()
         self.captured[shape] = run
 
+    def drop(self, keys):
+        for key in keys:
+            del self.captured[key]
+
     def replay(self, shape):
         return self.captured[shape]()
 
