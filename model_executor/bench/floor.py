@@ -11,9 +11,9 @@ from torch import nn
 
 from model_executor.bench.workloads import Workload, image_size
 from model_executor.cache.layout import CacheLayout
-from model_executor.layers import ImageMoE, TextMoE
+from model_executor.layers import ImageMoE, LatentAttention, TextMoE
 from model_executor.layers.routed_experts import RoutedExperts
-from model_executor.models import Model
+from model_executor.models import Model, ModelConfig
 from model_executor.weights.packed_weight import count_weights
 
 CARD = "H100"
@@ -43,12 +43,20 @@ class _Paged(NamedTuple):
         return self.row_bytes * (min(shared, self.window - min(own, default=0)) + sum(own))
 
 
+def _query_width(layer: nn.Module, config: ModelConfig) -> int:
+    """Where values have another size than keys, the mean of the two."""
+    for part in layer.modules():
+        if isinstance(part, LatentAttention):
+            return part.heads * (part.head_dim + part.value_dim) // 2
+    return config.num_heads * config.head_dim
+
+
 def _paged_kinds(model: Model, layout: CacheLayout) -> list[_Paged]:
     widths: Counter[int] = Counter()
     for index, layer in enumerate(model.layers):
-        own = model.config.for_layer(index)
+        width = _query_width(layer, model.config.for_layer(index))
         for kind in {kind for part in layer.modules() for kind, _ in layout.layers.get(part, ())}:
-            widths[kind] += own.num_heads * own.head_dim
+            widths[kind] += width
     return [
         _Paged(widths[index], kind.tensors * kind.row_bytes, kind.window or math.inf)
         for index, kind in enumerate(layout.kinds)

@@ -27,7 +27,7 @@ from model_executor.kernels.product import launch_format
 from model_executor.kernels.routing import Gate, route
 from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, table_key
 from model_executor.kernels.vector import vector_linear
-from model_executor.layers import Linear, TextMoE
+from model_executor.layers import LatentAttention, Linear, TextMoE
 from model_executor.models import Model
 
 _BEYOND_L2 = 256 << 20  # bytes of weights to rotate through
@@ -77,7 +77,8 @@ def problems_of(model: Model, max_tokens: int, device: torch.device) -> Iterator
     moe_by_shape = {layer.experts.down.shape: layer for layer in modules if isinstance(layer, TextMoE)}
     for moe in moe_by_shape.values():
         yield from _experts(card_of(device), moe, max_tokens, random)
-    yield from _attention(config, random)
+    if not any(isinstance(layer, LatentAttention) for layer in modules):  # Its tiles go by rule.
+        yield from _attention(config, random)
 
 
 def _vector(x: Tensor, weights: Tensor, gated: Activation | None) -> Iterator[Problem]:

@@ -13,6 +13,7 @@ from model_executor.layers.dense import MLP, GatedMLP, Linear
 from model_executor.layers.encoder import EncoderLayer
 from model_executor.layers.gated_attention import GatedAttention
 from model_executor.layers.joint_norm_attention import JointNormAttention
+from model_executor.layers.latent_attention import LatentAttention
 from model_executor.layers.moe import ImageMoE, MultimodalMoE, TextMoE
 from model_executor.layers.norms import LayerNorm, OffsetRMSNorm, RMSNorm, WeightlessRMSNorm
 from model_executor.layers.pooling import ClsPooler, Dense, LastPooler, MeanPooler, Pooler
@@ -43,6 +44,7 @@ __all__ = [
     "ImageMoE",
     "JointNormAttention",
     "LastPooler",
+    "LatentAttention",
     "Layer",
     "LayerNorm",
     "LearnedPositions",

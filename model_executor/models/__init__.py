@@ -8,6 +8,7 @@ from model_executor.media.patches import Patches
 from model_executor.media.processor import Processor
 from model_executor.models import (  # noqa: F401
     bert,
+    deepseek_v3,
     distilbert,
     ernie4_5,
     ernie4_5_vl,

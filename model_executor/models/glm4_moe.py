@@ -1,6 +1,7 @@
 """GLM-4.5: RoPE on half of each head, sigmoid routing with a correction bias, and a shared expert."""
 
 from collections.abc import Collection
+from typing import ClassVar
 
 from torch import nn
 
@@ -8,11 +9,12 @@ from model_executor.core.model_config import ModelConfig
 from model_executor.core.registry import register_model
 from model_executor.layers import Attention, DecoderLayer, GatedMLP, RotaryEmbedding, TextMoE, WeightMap
 from model_executor.models.base import CausalLM
+from model_executor.models.claims import Claims
 
 
 @register_model("Glm4MoeForCausalLM")
 class Glm4MoE(CausalLM):
-    claims = ("routed_scaling_factor",)
+    claims: ClassVar[Claims] = ("routed_scaling_factor",)
 
     def build_positions(self, config: ModelConfig) -> RotaryEmbedding:
         return RotaryEmbedding(config, config.rotary_dim)
@@ -21,8 +23,11 @@ class Glm4MoE(CausalLM):
         attention = Attention(config, index, qkv_bias=config["attention_bias"], qk_norm=config["use_qk_norm"])
         return DecoderLayer(config, attention, self.build_mlp(config, index))
 
+    def is_dense(self, config: ModelConfig, index: int) -> bool:
+        return index < config["first_k_dense_replace"]
+
     def build_mlp(self, config: ModelConfig, index: int) -> nn.Module:
-        if index < config["first_k_dense_replace"]:
+        if self.is_dense(config, index):
             return GatedMLP(config.hidden_size, config["intermediate_size"])
         return TextMoE(
             config.hidden_size,

@@ -237,6 +237,8 @@ def test_floors_equal_those_worked_out_separately(shape, workload, worked_out):
         ("qwen3-8b-awq", "single", 0.84),
         ("qwen3-8b-awq", "prefill", 1.31),
         ("qwen3-0.6b", "first-token", 0.016),
+        ("glm-4.7-flash", "single", 1.24),
+        ("glm-4.7-flash", "long", 1.35),  # 0.29 for the products, 0.68 for the scores and 0.38 to decode
     ],
 )
 def test_floors_are_near_rough_estimates(shape, workload, estimate):

@@ -29,6 +29,7 @@ from model_executor.kernels import (
     experts,
     gating,
     grouping,
+    latent,
     linear,
     low_rank,
     ngrams,
@@ -47,6 +48,7 @@ from model_executor.kernels.bank import Bank
 from model_executor.kernels.hopper import attention as hopper_attention
 from model_executor.kernels.hopper import int4 as hopper_int4
 from model_executor.kernels.hopper import product as hopper_product
+from model_executor.kernels.latent import store
 from model_executor.kernels.launch import compiling_in_parallel
 from model_executor.kernels.packed import Packed
 
@@ -234,6 +236,28 @@ def launch_drafts():
         ngrams.continue_ngrams.triton(empty(5, 4111, dtype=torch.int32), ints, ints, ints, count)
 
 
+def launch_latent(dtype, cache_dtype, heads, key_dim, value_dim):
+    """With the ranks that DeepSeek-V3 and GLM-4.7-Flash have."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    ints, rotation = empty(64, dtype=torch.int32), rope.Rotation(*[empty(64, 32).float()] * 2, True)
+    kept = LayerCache((empty(64, 576, dtype=cache_dtype),), ints, ints, ints)
+    store.store_latents.triton(empty(64, 1344), store.LatentNorms(empty(768), empty(512), 1e-6), rotation, kept)
+    expansion = latent.Expansion(empty(heads, key_dim + value_dim, 512), key_dim)
+    sharing = Sequences(*[ints] * 4, 64, shared=SharedPrefix(ints, ints))
+    prompt = Sequences(ints[:2], ints[:1], ints, ints, 0, [64])
+    for rows, sequences in [
+        (1, Sequences(*[ints] * 4, 1)),
+        (64, sharing),
+        (64, Sequences(*[ints] * 4, None)),
+        (64, prompt),
+        (64, Sequences(ints, ints[:32], ints, ints, 0, width=2)),
+    ]:
+        latent.latent_attention.triton(empty(rows, heads, key_dim + 64), rotation, expansion, kept, sequences, 0.1, {})
+
+
 def launch_wide_routers():
     """Of Qwen3.5 and Qwen3-Next."""
     for count, top_k, tokens in [(256, 8, 1), (256, 8, 64), (256, 8, 8192), (512, 10, 64), (512, 10, 8192)]:
@@ -298,6 +322,10 @@ def compiled_kernels():
         experts,
         gating,
         grouping,
+        latent.absorbed,
+        latent.by_head,
+        latent.expanded,
+        store,
         linear,
         low_rank,
         ngrams,
@@ -357,6 +385,12 @@ if __name__ == "__main__":
                 launch_drafts()
             elif group == "adapters":
                 launch_adapters()
+            elif group == "latent":
+                launch_latent(torch.bfloat16, torch.bfloat16, 20, 192, 256)
+            elif group == "other-latents":
+                fp8 = CARDS[int(capability)].fp8
+                launch_latent(torch.bfloat16, torch.float8_e4m3fn if fp8 else torch.bfloat16, 128, 128, 128)
+                launch_latent(torch.float32, torch.float32, 1, 128, 128)
             elif group == "routers":
                 launch_wide_routers()
             else:

@@ -55,3 +55,10 @@ def test_heads_of_512_fit_every_card(capability):
 @pytest.mark.parametrize("capability", [86, 90])
 def test_the_adapters_kernels_compile(capability):
     assert {"_narrow_kernel", "_widen_kernel", "_order_kernel"} <= compile_to_fit(capability, "adapters")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_latent_attention_fits_every_card(capability):
+    wanted = {"_store_kernel", "_heads_kernel", "_latent_kernel", "_latent_prefix_kernel", "_expand_kernel"}
+    assert wanted <= compile_to_fit(capability, "latent", "other-latents")

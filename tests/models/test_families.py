@@ -12,13 +12,15 @@ from model_executor.config.settings import load_settings
 from model_executor.loaders.build import build_model
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.testing import check_model
+from model_executor.weights.packed_weight import count_weights
 from tests.support.exporting import answer, exported
 from tests.support.serving import ROOT
 from tests.support.tiny import assert_matches, token_ids
 from tests.support.tiny_text import copy_of
 
 SCORED = SamplingParams(seed=1, max_new_tokens=6, ignore_eos=True, logprobs=5, prompt_logprobs=5)
-MOE = ["mixtral", "qwen2-moe", "olmoe", "glm4-moe"]
+LATENT = ["deepseek-v3", "glm4-moe-lite"]
+MOE = ["mixtral", "qwen2-moe", "olmoe", "glm4-moe", *LATENT]
 FAMILIES = ["mistral", "gemma2", "gemma3", "gpt-oss", *MOE]
 OPTIONS = [
     ("mistral", {"sliding_window": 20}),
@@ -31,6 +33,8 @@ OPTIONS = [
     ("olmoe", {"clip_qkv": 0.7, "attention_bias": True, "norm_topk_prob": True}),
     ("glm4-moe", {"n_group": 4, "topk_group": 2, "use_qk_norm": False}),
     ("glm4-moe", {"norm_topk_prob": False, "first_k_dense_replace": 2, "n_shared_experts": 2}),
+    ("deepseek-v3", {"q_lora_rank": None, "attention_bias": True, "rope_interleave": False, "v_head_dim": 48}),
+    ("glm4-moe-lite", {"attention_bias": True}),
 ]
 PARAMETERS = {
     "mistral-7b": 7_248_023_552,
@@ -38,6 +42,8 @@ PARAMETERS = {
     "qwen1.5-moe-a2.7b": 14_315_784_192,
     "olmoe-1b-7b": 6_919_161_856,
     "glm-4.5-air": 106_852_251_264,  # with 5,760 router biases
+    "glm-4.7-flash": 29_943_393_920,  # with 2,944
+    "deepseek-v3": 671_026_419_200,  # with 14,848
     "gemma-2-9b": 9_241_705_984,
     "gemma-3-4b": 3_880_263_168,  # without its tower
 }
@@ -80,7 +86,9 @@ def test_glm_keeps_its_correction_bias_in_float32(saved, start):
     assert bias[0].equal(reference.model.layers[1].mlp.gate.e_score_correction_bias)
 
 
-@pytest.mark.parametrize("shape", PARAMETERS)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(shape, marks=[pytest.mark.slow] * (shape == "deepseek-v3")) for shape in PARAMETERS]
+)
 def test_the_full_size_has_transformers_parameters(shape):
     settings = load_settings(ROOT / "configs" / "shapes" / f"{shape}.yaml", {})
     ours = build_model(settings, Checkpoint(settings.model))
@@ -90,8 +98,7 @@ def test_the_full_size_has_transformers_parameters(shape):
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config)
     stored = set(theirs.state_dict(keep_vars=True).values())  # a tied head once
-    counts = [sum(weight.numel() for weight in weights) for weights in (ours.parameters(), stored)]
-    assert counts == [PARAMETERS[shape]] * 2
+    assert count_weights(ours) == sum(weight.numel() for weight in stored) == PARAMETERS[shape]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -121,7 +128,7 @@ def test_quantised_and_exported(family, saved, start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in LATENT])
 def test_a_static_export(family, saved, tmp_path):
     folder, reference = saved(family)
     program = torch.export.load(exported(folder, tmp_path / "out", "--static") / "static.pt2")
@@ -137,7 +144,7 @@ def test_a_static_export(family, saved, tmp_path):
         ("olmoe", 2, True),
         pytest.param("olmoe", 4, False, marks=pytest.mark.slow),  # Each KV head is on two ranks.
         *(pytest.param(family, 2, False, marks=pytest.mark.slow) for family in FAMILIES),
-        *(pytest.param(family, 2, True, marks=pytest.mark.slow) for family in ("mixtral", "qwen2-moe", "glm4-moe")),
+        *(pytest.param(family, 2, True, marks=pytest.mark.slow) for family in MOE if family != "olmoe"),
     ],
 )
 def test_several_ranks(family, ranks, whole_experts, saved, start):

@@ -21,6 +21,8 @@ BASE = {
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 128}
 GLM = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "head_dim": 32}
+LATENT = {"kv_lora_rank": 40, "q_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 QWEN2_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 OLMOE = {"num_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 24}
 GEMMA = {"head_dim": 32, "sliding_window": 100}
@@ -85,6 +87,17 @@ FAMILIES = {
         {"head_dim": 16, "sliding_window": 100, "intermediate_size": 64, "attn_implementation": "eager"}
         | {"num_local_experts": 8, "num_experts_per_tok": 3}
         | {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, "truncate": False} | SCALED},
+    ),
+    "deepseek-v3": (
+        "DeepseekV3Config",
+        LATENT
+        | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+        | {"rope_parameters": {"rope_type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0} | SCALED},
+    ),
+    "glm4-moe-lite": (
+        "Glm4MoeLiteConfig",  # The latents' norms do not take this epsilon.
+        LATENT
+        | {"v_head_dim": 32, "rms_norm_eps": 0.01, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
     ),
     "glm4-moe": (
         "Glm4MoeConfig",
