@@ -7,6 +7,7 @@ caller's thread. The other two leave that to a `Stepper`.
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -87,10 +88,12 @@ class Client:
         pieces: bool,
         salt: bytes = b"",
         reply: ReplyForm | None = None,
+        follows: bool = False,
     ) -> Feed:
         """The request keeps `inputs`. With `pieces` it is read by `Feed.take`, and without by `Feed.result`."""
         stream = None if reply is None else self._parts.replies.stream(reply, inputs.token_ids, sampling)
-        request = self._parts.admission.generation(inputs, sampling, salt, None if stream is None else stream.reader)
+        reader = None if stream is None else stream.reader
+        request = self._parts.admission.generation(inputs, sampling, salt, reader, follows=follows)
         self._parts.adapters.names.bind(request, sampling.adapter)
         return Feed(self.tokenizer, request, stream or self._text(inputs, sampling, pieces=pieces), pieces)
 
@@ -103,15 +106,28 @@ class Client:
         return TextStream(self.tokenizer, inputs.token_ids, sampling.stop, shown, include_stop=include)
 
     def samples(
-        self, count: int, inputs: ModelInputs, sampling: Sampling, *, salt: bytes, reply: ReplyForm | None
+        self,
+        count: int,
+        inputs: ModelInputs,
+        sampling: Sampling,
+        *,
+        pieces: bool,
+        salt: bytes = b"",
+        reply: ReplyForm | None = None,
     ) -> list[Feed]:
-        """Several generations of one prompt, read in pieces. Sample `i` uses `seed + i`."""
+        """Several generations of one prompt. Sample `i` uses `seed + i`. Without `pieces`, `Samples` reads them."""
+        if count == 1:
+            return [self.generation(inputs, sampling, pieces=pieces, salt=salt, reply=reply)]
+        if not self.settings.prefix_caching:  # They still share the prompt's pages, but with nobody else.
+            salt = secrets.token_bytes(16)
         feeds = []
         for index in range(count):
             # A request grows its ids and fills its spans, so each needs its own.
             own = replace(inputs, token_ids=list(inputs.token_ids), spans=[replace(span) for span in inputs.spans])
             seeded = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index)
-            feeds.append(self.generation(own, seeded, pieces=True, salt=salt, reply=reply))
+            follows = index > 0 and not pieces
+            feeds.append(self.generation(own, seeded, pieces=pieces, salt=salt, reply=reply, follows=follows))
+            feeds[-1].request.shares_prompt = True
         return feeds
 
     def pooling(self, params: object, task: str | None = None) -> Pooling:

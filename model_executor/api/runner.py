@@ -24,7 +24,7 @@ from model_executor.core.values import brief, is_whole
 from model_executor.models import Model
 from model_executor.requests.admission import require_task
 from model_executor.requests.conversation import ChatOptions, Conversation, Messages, Variables
-from model_executor.requests.feed import Feed
+from model_executor.requests.samples import Samples
 from model_executor.requests.text import Tokenizer
 
 
@@ -135,10 +135,10 @@ class Runner:
             raise RequestError(f"concurrency must be a whole number, 1 or more, not {brief(concurrency)}.")
         shared = Conversation(chat_template_kwargs=chat_template_kwargs, **options)
 
-        def admit(index: int, job: object) -> tuple[waiting.Key, Feed | RequestError]:
+        def admit(index: int, job: object) -> tuple[waiting.Key, Samples | RequestError]:
             key, prompt, params = _triple(index, job)
             try:
-                return key, work.single(self.client, prompt, params, shared, pieces=False)
+                return key, work.sampled(self.client, prompt, self.client.sampling(params), shared)
             except RequestError as error:
                 return key, error
 

@@ -11,6 +11,7 @@ from model_executor.api.work import Work
 from model_executor.core.errors import RequestError
 from model_executor.core.results import Piece, Result
 from model_executor.requests.feed import Feed
+from model_executor.requests.samples import Samples
 
 T = TypeVar("T")
 Key = TypeVar("Key")
@@ -37,13 +38,13 @@ def stream(client: Client, feed: Feed) -> Generator[Piece, None, None]:
 
 
 def as_completed(
-    client: Client, jobs: Iterator[tuple[Key, Feed | RequestError]], window: int
+    client: Client, jobs: Iterator[tuple[Key, Samples | RequestError]], window: int
 ) -> Generator[tuple[Key, Result], None, None]:
-    """Keep `window` requests in the engine, and take the next job only when one of them ends."""
-    active: dict[Feed, Key] = {}
+    """Keep `window` jobs in the engine, and take the next job only when one of them ends."""
+    active: dict[Samples, Key] = {}
     malformed: list[RequestError] = []
 
-    def next_job() -> tuple[Key, Feed | RequestError] | None:
+    def next_job() -> tuple[Key, Samples | RequestError] | None:
         try:
             return None if malformed else next(jobs, None)
         except RequestError as error:  # It has no key to be answered under, and must not cost the others their work.
@@ -58,16 +59,16 @@ def as_completed(
                     yield key, Result(None, [], [], "error", error=str(admitted))
                 else:
                     active[admitted] = key
-                    client.submit([admitted])
+                    client.submit(admitted.feeds)
             if not active:
                 break
-            ended = [feed for feed in active if feed.request.finish_reason is not None]
+            ended = [samples for samples in active if samples.ended]
             if not ended:
                 client.step()
-            for feed in ended:
-                yield active.pop(feed), feed.result()
+            for samples in ended:
+                yield active.pop(samples), samples.result()
     finally:
-        client.abort(active)
+        client.abort(feed for samples in active for feed in samples.feeds)
     if malformed:
         raise malformed[0]
 

@@ -21,6 +21,7 @@ from model_executor.core.results import Result
 from model_executor.requests.conversation import ChatOptions, Conversation
 from model_executor.requests.feed import Feed
 from model_executor.requests.prompts import check_readable
+from model_executor.requests.samples import Samples
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Prompt
@@ -46,8 +47,15 @@ def chat(client: Client, messages: Any, params: object, shared: Conversation) ->
 
 
 def single(client: Client, prompt: Any, params: object, shared: Conversation, *, pieces: bool) -> Feed:
-    """Of one prompt or one conversation. Bare messages have the options of `shared`."""
+    """The same as `sampled`, for a caller that reads one answer."""
     sampling = client.sampling(params)
+    if sampling.n > 1:
+        raise RequestError(f"n is {sampling.n}, but a stream has one answer. Use generate or chat.")
+    return sampled(client, prompt, sampling, shared, pieces=pieces).feeds[0]
+
+
+def sampled(client: Client, prompt: Any, sampling: Sampling, shared: Conversation, *, pieces: bool = False) -> Samples:
+    """Of one prompt or one conversation. Bare messages have the options of `shared`."""
     if isinstance(prompt, Conversation):
         return _reply(client, prompt, sampling, pieces=pieces)
     if _is_list_of(prompt, Mapping):
@@ -82,20 +90,21 @@ def score(client: Client, query: object, documents: object, params: object) -> W
 
 
 def _generations(
-    client: Client, count: int, params: object, admit: Callable[[int, Sampling], Feed]
+    client: Client, count: int, params: object, admit: Callable[[int, Sampling], Samples]
 ) -> Work[list[Result]]:
     options = _one_each(count, params, client.sampling)
-    feeds = admit_each(count, lambda index: admit(index, options[index]))
-    return Work(feeds, lambda: [feed.result() for feed in feeds])
+    admitted = admit_each(count, lambda index: admit(index, options[index]))
+    feeds = [feed for samples in admitted for feed in samples.feeds]
+    return Work(feeds, lambda: [samples.result() for samples in admitted])
 
 
-def _continue(client: Client, prompt: object, sampling: Sampling, *, pieces: bool = False) -> Feed:
-    return client.generation(client.prompts.read(prompt), sampling, pieces=pieces)
+def _continue(client: Client, prompt: object, sampling: Sampling, *, pieces: bool = False) -> Samples:
+    return Samples(client.samples(sampling.n, client.prompts.read(prompt), sampling, pieces=pieces))
 
 
-def _reply(client: Client, conversation: Conversation, sampling: Sampling, *, pieces: bool = False) -> Feed:
+def _reply(client: Client, conversation: Conversation, sampling: Sampling, *, pieces: bool = False) -> Samples:
     inputs, sampling, reply = client.conversation(conversation, sampling)
-    return client.generation(inputs, sampling, pieces=pieces, reply=reply)
+    return Samples(client.samples(sampling.n, inputs, sampling, pieces=pieces, reply=reply))
 
 
 def _pooled(feeds: list[Feed]) -> list[Tensor]:

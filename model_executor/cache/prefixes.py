@@ -46,22 +46,27 @@ class PrefixCache:
 
     def find(self, request: Request) -> Hit:
         """The longest prefix of which every kind has what the next position needs."""
-        if not self.enabled:
+        if not self._serves(request):
             return self.miss()
         manager, most = self._manager, request.skippable // PAGE_SIZE
         found: dict[int, list[int]] = {}
         count, pending = most, False
+        worth_waiting = 1 if request.shares_prompt else _WORTH_WAITING  # Every sample would compute them again.
         for index in self._full:
             found[index] = self._leading_pages(manager.pools[index], request, count)
             count = len(found[index])
-            awaited = count + _WORTH_WAITING
+            awaited = count + worth_waiting
             pending = awaited <= most and self._being_written(manager.pools[index], request, range(count, awaited))
         parting = count * PAGE_SIZE if self._full else 0
         keys = page_keys(request, count)
         if len(self._full) < len(manager.kinds) or request.spans:
             count = self._last_resumable(request, keys[:count])
+        if manager.windowed and not self._full and count + worth_waiting <= most:
+            pending = self._being_written(
+                manager.pools[manager.windowed[0]], request, range(most - worth_waiting, most)
+            )
         if self._promised and not pending:
-            pending = not self._promised.keys().isdisjoint(page_keys(request, most)[count + _WORTH_WAITING - 1 : most])
+            pending = not self._promised.keys().isdisjoint(page_keys(request, most)[count + worth_waiting - 1 : most])
         if not count:
             return self.miss()._replace(parting=parting, pending=pending)
         units = []
@@ -73,7 +78,7 @@ class PrefixCache:
     def begin(self, request: Request, hit: Hit, waiting: Iterable[Request] = ()) -> None:
         """The request has started, from this hit. Those that are `waiting` behind it may share its prefix."""
         request.offered = hit.position // PAGE_SIZE
-        if not (self.enabled and self._manager.states):
+        if not (self._serves(request) and self._manager.states):
             return
         before_end = (request.prompt_length - _REWRITTEN_TOKENS) // PAGE_SIZE * PAGE_SIZE
         far = hit.position + _WORTH_WAITING * PAGE_SIZE  # A save costs a step and a state, so it must gain something.
@@ -99,14 +104,14 @@ class PrefixCache:
 
     def offer(self, chunk: Chunk[Request]) -> None:
         """Before the pass of a chunk with many rows. Others then know what to wait for, and a window can move on."""
-        if self.enabled:
+        if self._serves(chunk.sequence):
             self._offers[chunk] = self._publish(chunk.sequence, chunk.end, writer=chunk)
 
     def save_states(self, chunks: Sequence[Chunk[Request]]) -> None:
         """After the chunks' pass has been launched, and before the next."""
-        for chunk in chunks if self.enabled and self._manager.states else ():
+        for chunk in self._served(chunks) if self._manager.states else ():
             request = chunk.sequence
-            answering = chunk.end > request.prompt_length and chunk.end % ANSWER_SAVES == 0
+            answering = self.enabled and chunk.end > request.prompt_length and chunk.end % ANSWER_SAVES == 0
             if request.computed != chunk.end or request.tainted or not (answering or chunk.end in request.save_points):
                 continue
             key = _key_before(request, chunk.end)
@@ -120,7 +125,7 @@ class PrefixCache:
         """The chunks' pass has ended. The rows of `spoilt` requests hold NaN, which may have spread to their pages."""
         for request in spoilt:
             request.tainted = True
-        for chunk in chunks if self.enabled else ():
+        for chunk in self._served(chunks):
             request = chunk.sequence
             if self._offers:
                 for pool, units in self._offers.pop(chunk, ()):
@@ -135,6 +140,12 @@ class PrefixCache:
         for chunk in list(self._offers if chunks is None else chunks):
             for pool, units in self._offers.pop(chunk, ()):
                 pool.settle(units, chunk, sound=False)
+
+    def _serves(self, request: Request) -> bool:
+        return self.enabled or request.shares_prompt
+
+    def _served(self, chunks: Sequence[Chunk[Request]]) -> Sequence[Chunk[Request]]:
+        return chunks if self.enabled else [chunk for chunk in chunks if chunk.sequence.shares_prompt]
 
     def _publish(self, request: Request, end: int, writer: object = None) -> list[tuple[Pool, list[int]]]:
         first, last = request.offered, min(end, len(request.token_ids)) // PAGE_SIZE

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = {spec.name for spec in fields(SamplingParams)} - {
     "logits_processor",
+    "n",
     "return_hidden_states",
     "return_routing",
 }

@@ -200,9 +200,12 @@ def _all_from_text(value: Any) -> Any:
 
 def _sampling(value: Any) -> SamplingParams:
     try:
-        return sampling_from(_section("sampling", value))
+        params = sampling_from(_section("sampling", value))
     except RequestError as error:
         raise ConfigError(f"sampling: {error}") from None
+    if params.n not in (None, 1):
+        raise ConfigError("sampling: n cannot have a default. Give it in a request, in Python or over HTTP.")
+    return params
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ PER_TOKEN_TASKS = ("token_embed", "token_classify")
 POOLING_METHODS = ("last", "mean", "cls")
 ANSWER_FORMS = ("json_schema", "guided_choice", "guided_regex", "guided_grammar")  # A request has one at most.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning
+MAX_SAMPLES = 2**16  # of one prompt
 MAX_GRAMMAR_CHARACTERS = 2**16
 _MAX_BIAS = 1e30  # logits are float32, and a bias that made one infinite would make the softmax NaN
 
@@ -161,6 +162,7 @@ class SamplingParams(KnownKeywords):
     """How to generate. None means "not given": the runner's `sampling` decides, then the checkpoint."""
 
     adapter: str | None = option(_adapter)
+    n: int | None = option(whole(1, MAX_SAMPLES))
     temperature: float | None = option(number(0))  # 0 is greedy
     top_k: int | None = option(_top_k)
     top_p: float | None = option(number(0, 1, above=True))
@@ -214,6 +216,7 @@ class Sampling:
     """`SamplingParams` after `resolve_sampling`: the one home of the defaults."""
 
     adapter: str | None = None
+    n: int = 1
     temperature: float = 1.0
     top_k: int = 0  # no limit
     top_p: float = 1.0

@@ -71,6 +71,7 @@ class Request(CachedSequence):
     cut: bool = False  # Its text was longer than `prompt_length`.
 
     salt: bytes = b""  # Requests share cached prefixes only if theirs are equal.
+    shares_prompt: bool = False  # with other samples, which it does even without `prefix_caching`
     page_salts: dict[int, bytes] = field(default_factory=dict)  # what decides a page's content besides its tokens
     page_keys: list[bytes] = field(default_factory=list)
     page_hash: Any = field(default_factory=sha256)  # of all the pages that have a key

@@ -88,6 +88,12 @@ class Result:
     reasoning_tokens: int = 0
     drafted_tokens: int = 0  # with speculation: the drafts that were verified
     accepted_tokens: int = 0  # those of them that are in `token_ids`
+    other_samples: tuple[Result, ...] = field(default=(), repr=False)
+
+    @property
+    def samples(self) -> list[Result]:
+        """All `n` generations of the prompt. This result's own fields are the first one's."""
+        return [replace(self, other_samples=()), *self.other_samples]
 
     @property
     def message(self) -> dict[str, Any]:

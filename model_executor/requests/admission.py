@@ -26,7 +26,7 @@ from model_executor.models import Model
 from model_executor.requests.grammar import Grammars
 from model_executor.requests.reader import ReplyReader
 from model_executor.requests.text import Tokenizer, spelling_of
-from model_executor.worker.readers import HiddenStates, PromptLogprobs, Routing
+from model_executor.worker.readers import HiddenStates, PromptLogprobs, Routing, shared_rows
 
 _HASHED_AT_ONCE = 2 << 20  # bytes
 
@@ -89,9 +89,18 @@ class Admission:
             raise RequestError("bad_words is not valid Unicode.") from None
 
     def generation(
-        self, inputs: ModelInputs, sampling: Sampling, salt: bytes = b"", reply: ReplyReader | None = None
+        self,
+        inputs: ModelInputs,
+        sampling: Sampling,
+        salt: bytes = b"",
+        reply: ReplyReader | None = None,
+        *,
+        follows: bool = False,
     ) -> Request:
-        """An output that reaches the length limit ends there, with the reason "length"."""
+        """An output that reaches the length limit ends there, with the reason "length".
+
+        A sample that `follows` another of its prompt leaves the prompt's outputs to that one: see `Samples`.
+        """
         request = self.request(inputs, reserve=1)
         request.sampling = sampling
         request.salt = salt
@@ -107,12 +116,13 @@ class Admission:
         request.key = int.from_bytes(seeded or secrets.token_bytes(8))
         request.processors = tuple(self._processors(request, sampling, reply))
         readers: list[RowReader] = []
-        if sampling.prompt_logprobs is not None:
+        first_row = shared_rows(request.prompt_length) if follows else 0
+        if sampling.prompt_logprobs is not None and not follows:
             readers.append(PromptLogprobs(inputs.token_ids, sampling.prompt_logprobs))
         if sampling.return_hidden_states:
-            readers.append(HiddenStates(request.max_length))
+            readers.append(HiddenStates(first_row, request.max_length))
         if sampling.return_routing:
-            readers.append(Routing(request.max_length))
+            readers.append(Routing(first_row, request.max_length))
         request.readers = tuple(readers)
         return request
 

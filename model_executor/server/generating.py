@@ -80,7 +80,7 @@ class SamplingCall(StreamingCall):
         per_token = TOKEN_BYTES + logprob_bytes(sampling.prompt_logprobs)
         pixels = sum(tensor.nbytes for span in inputs.spans for tensor in (span.media or {}).values())
         self.reserve(self.n * len(inputs.token_ids) * per_token + pixels)
-        self.feeds += self.client.samples(self.n, inputs, sampling, salt=self.salt, reply=reply)
+        self.feeds += self.client.samples(self.n, inputs, sampling, pieces=True, salt=self.salt, reply=reply)
 
     def converse(self, conversation: Conversation, params: SamplingParams) -> None:
         """Add the requests that answer a conversation. Their pieces have events."""

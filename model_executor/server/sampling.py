@@ -20,7 +20,7 @@ MAX_NGRAM = 128
 
 # These have another form in OpenAI's API, or none that JSON could carry.
 _NOT_PLAIN = ("max_new_tokens", "logprobs", "prompt_logprobs", "logits_processor", "return_", "adapter")
-_PLAIN = [spec.name for spec in fields(SamplingParams) if not spec.name.startswith(_NOT_PLAIN)]
+_PLAIN = [spec.name for spec in fields(SamplingParams) if spec.name != "n" and not spec.name.startswith(_NOT_PLAIN)]
 _LENGTHS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
 
 if TYPE_CHECKING:

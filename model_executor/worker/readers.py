@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from model_executor.core.batch import StepOutputs
+from model_executor.core.cache_spec import PAGE_SIZE
 from model_executor.core.results import Logprobs
 from model_executor.worker.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.worker.transfer import Fence, upload
+
+
+def shared_rows(prompt_length: int) -> int:
+    """The leading positions that only a prompt's first sample reads: whole pages, but never the last position."""
+    return (prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
 
 
 class PromptLogprobs:
@@ -36,8 +42,8 @@ class PromptLogprobs:
 class HostRows:
     """A row for each position, gathered on the host, so that they take nothing from the device's memory plan."""
 
-    def __init__(self, end: int) -> None:
-        self.next, self.end = 0, end
+    def __init__(self, start: int, end: int) -> None:
+        self.next, self.end = start, end
         self._parts: list[Tensor] = []
 
     def read(self, outputs: StepOutputs, rows: slice, logits: Callable[[Tensor], Tensor]) -> None:

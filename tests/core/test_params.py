@@ -14,6 +14,7 @@ from model_executor.core.params import PoolingParams, Sampling, SamplingParams, 
 
 BAD = {
     "adapter": ["", 1],
+    "n": [0, 1.5, True, 10**9],
     "return_routing": [1, "a"],
     "typical_p": [0, 1.5, "a"],
     "no_repeat_ngram_size": [-1, 1.5],
