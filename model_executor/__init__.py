@@ -12,6 +12,7 @@ from model_executor.core.errors import (
     ModelExecutorError,
     RankError,
     RequestError,
+    UnavailableError,
 )
 from model_executor.core.params import PoolingParams, SamplingParams
 from model_executor.core.prompt import Prompt
@@ -38,6 +39,7 @@ __all__ = [
     "Prompt",
     "RankError",
     "RequestError",
+    "UnavailableError",
     "Runner",
     "SamplingParams",
     "register_drafter",

@@ -26,6 +26,7 @@ from model_executor.config.settings import Settings
 from model_executor.core.errors import RequestError
 from model_executor.core.params import PoolingParams, SamplingParams
 from model_executor.core.results import Piece, Result
+from model_executor.loaders.updates import Tensors
 from model_executor.requests.conversation import ChatOptions, Conversation, Messages, Variables
 from model_executor.requests.text import Tokenizer
 
@@ -138,6 +139,22 @@ class AsyncRunner:
     async def remove_adapter(self, name: str) -> None:
         """The name is free at once. Requests that were admitted with the adapter finish with it."""
         await self._admit(lambda client: client.remove_adapter(name))
+
+    async def update_weights(self, tensors: Tensors) -> None:
+        """Replace any of the weights, by their checkpoint names, once the running requests have ended."""
+        await self._admit(lambda client: client.training.update_weights(tensors))
+
+    async def reset_prefix_cache(self) -> None:
+        """Later requests find nothing of what has been computed so far."""
+        await self._admit(lambda client: client.training.reset_prefix_cache())
+
+    async def sleep(self) -> None:
+        """Finish the running requests, move the weights to the host, and free the device's memory."""
+        await self._admit(lambda client: client.training.sleep())
+
+    async def wake(self) -> None:
+        """Take back the memory that `sleep` gave up."""
+        await self._admit(lambda client: client.training.wake())
 
     async def close(self) -> None:
         """Abort what is running and free the device's memory."""

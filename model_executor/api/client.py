@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from model_executor.api.startup import Parts
+from model_executor.api.training import TrainingControl
 from model_executor.core.errors import RequestError
 from model_executor.core.params import Pooling, Sampling
 from model_executor.core.prompt import ModelInputs, Prompt
@@ -47,6 +48,7 @@ class Client:
     def __init__(self, parts: Parts) -> None:
         self._open: Parts | None = parts
         self._engine = parts.engine
+        self.training = TrainingControl(parts.engine)
         self.settings = parts.settings
         self.tokenizer = parts.tokenizer
         self._special = special_spellings(parts.tokenizer)
@@ -205,7 +207,7 @@ class Client:
     def device_works(self) -> bool:
         """After an illegal memory access, say, CUDA fails every later call of the process."""
         try:
-            with self._engine.exclusive():
+            with self._engine.exclusive(even_if_unavailable=True):
                 Fence(self._engine.worker.device).wait()
         except Exception:
             return False
@@ -222,7 +224,8 @@ class Client:
         worker = self._engine.worker
         banks = {name: each for name, each in worker.model.named_modules() if isinstance(each, TextMoE | ImageMoE)}
         # A copy from the device would spoil a graph that is being captured.
-        with self._engine.exclusive() if banks and worker.device.type == "cuda" else nullcontext():
+        on_gpu = worker.device.type == "cuda"
+        with self._engine.exclusive(even_if_unavailable=True) if banks and on_gpu else nullcontext():
             return {name: bank.tally.tolist() for name, bank in banks.items()}
 
     # For the tools that check and time a model

@@ -21,6 +21,7 @@ from model_executor.core.errors import RequestError
 from model_executor.core.params import PoolingParams, SamplingParams
 from model_executor.core.results import DummyRun, Piece, PlannedMemory, Result
 from model_executor.core.values import brief, is_whole
+from model_executor.loaders.updates import Tensors
 from model_executor.models import Model
 from model_executor.requests.admission import require_task
 from model_executor.requests.conversation import ChatOptions, Conversation, Messages, Variables
@@ -190,6 +191,22 @@ class Runner:
     def remove_adapter(self, name: str) -> None:
         """The name is free at once. Requests that were admitted with the adapter finish with it."""
         self.client.remove_adapter(name)
+
+    def update_weights(self, tensors: Tensors) -> None:
+        """Replace any of the weights, by their checkpoint names, once the running requests have ended."""
+        self.client.training.update_weights(tensors)
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests find nothing of what has been computed so far."""
+        self.client.training.reset_prefix_cache()
+
+    def sleep(self) -> None:
+        """Finish the running requests, move the weights to the host, and free the device's memory."""
+        self.client.training.sleep()
+
+    def wake(self) -> None:
+        """Take back the memory that `sleep` gave up."""
+        self.client.training.wake()
 
     def warmup(self) -> list[DummyRun]:
         """Do what `warmup: true` does at start, and return the report. The KV cache keeps its size and content."""

@@ -27,7 +27,8 @@ class Session:
             raise RequestError("A session needs a decoder, but this model is an encoder: it has no KV cache to keep.")
         self._engine = engine
         self._sequence = driven.open_sequence(engine.cache)
-        self._release = weakref.finalize(self, engine.soon, partial(engine.cache.release, self._sequence))
+        engine.sessions.add(self._sequence)
+        self._release = weakref.finalize(self, engine.soon, partial(engine.close_session, self._sequence))
 
     def __len__(self) -> int:
         return self._sequence.computed

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 
 from model_executor.api.client import CLOSED, Client
 from model_executor.api.job import Job, News, TooMuchOutput
-from model_executor.core.errors import RequestError
+from model_executor.core.errors import RequestError, UnavailableError
 from model_executor.core.request import Request
 from model_executor.core.results import FinishReason
 from model_executor.requests.feed import Feed
@@ -149,7 +149,10 @@ class Stepper:
             feed.request.on_advance = self._advanced.append
             self._places[feed.request] = _Place(job, index)
             self._active.add(feed.request)
-        self._client.submit(job.feeds)
+        try:
+            self._client.submit(job.feeds)
+        except UnavailableError as error:  # It is no fault of the engine's.
+            self._fail(job, error, "error")
 
     def _collect(self) -> None:
         for _ in range(len(self._advanced)):

@@ -26,6 +26,7 @@ from model_executor.bench.sessions import time_sessions
 from model_executor.bench.speculation import DraftTally
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, send, time_workload
+from model_executor.bench.training import time_training
 from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS, requests
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
@@ -57,6 +58,8 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
         yield from time_startup(settings)
     if "scheduling" in names:
         yield from time_scheduling()
+    if "update" in names:
+        yield {"workload": "update", **time_training(settings)}
     if "embed" in names:
         yield time_embedding(settings.model, str(device))
     with torch.cuda.device(device if device.type == "cuda" else -1):

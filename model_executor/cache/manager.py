@@ -76,6 +76,11 @@ class CacheManager:
         sequence.tables = []
         sequence.computed = sequence.reach = 0
 
+    def forget_all(self) -> None:
+        """Nothing that has been computed so far is found any more."""
+        for pool in self.pools:
+            pool.forget_all()
+
     # Requests
 
     def start(self, sequence: CachedSequence, found: list[list[int]], position: int, known: int, chunk: int) -> bool:

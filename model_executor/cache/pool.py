@@ -34,6 +34,9 @@ class Pool(ABC):
     def forget(self, units: Iterable[int]) -> None:
         """Nobody finds these any more."""
 
+    def forget_all(self) -> None:
+        self.forget(list(self._key_of))
+
     def find(self, key: bytes) -> int | None:
         return self._unit_of.get(key)
 

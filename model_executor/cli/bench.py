@@ -9,7 +9,8 @@ from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_ADAPTERS, W
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.core.errors import ConfigError, printable, suggest
 
-NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, "embed", "moe-layer", "startup", "scheduling")
+_ON_THEIR_OWN = ("embed", "moe-layer", "startup", "scheduling", "update")
+NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, *_ON_THEIR_OWN)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +51,10 @@ def _describe(row: dict[str, Any]) -> str:
         line += f"   {row['ratio']:.3f} times the {twin} {_duration(row[twin])}"
     if "drafted_tokens" in row:
         line += f"   {row['accepted_tokens']:,} of {row['drafted_tokens']:,} drafts accepted"
+    if "sleep_seconds" in row:
+        line += f"   sleep {_duration(row['sleep_seconds'])}, wake {_duration(row['wake_seconds'])}"
+    if row.get("asleep_bytes") is not None:
+        line += f", {row['asleep_bytes'] / 1e9:.2f} GB held asleep"
     for peer in ("transformers", "sentence-transformers"):
         if row.get(peer):
             line += f"   {peer} {_duration(row[peer])}"

@@ -60,6 +60,10 @@ class CacheFullError(RequestError):
     """The KV cache has no room for a session's step. The session is as it was."""
 
 
+class UnavailableError(RequestError):
+    """The runner is asleep, or an update of its weights has failed midway. The request may be sent again later."""
+
+
 class RankError(ModelExecutorError):
     """One of the processes of a split model failed, died or hangs. All are stopped, and the runner with them."""
 

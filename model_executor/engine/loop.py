@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from model_executor.core.batch import StepOutputs
-from model_executor.core.errors import RankError, RequestError
+from model_executor.core.errors import RankError, RequestError, UnavailableError
 from model_executor.core.interrupts import HeldInterrupt
-from model_executor.core.request import Chunk, Request, TextWatcher
+from model_executor.core.request import CachedSequence, Chunk, Request, TextWatcher
 from model_executor.core.results import FinishReason, Logprobs
 from model_executor.engine.scheduler import Scheduler
 from model_executor.kernels.sampling import FAILED
@@ -53,6 +53,10 @@ class Engine:
         self.scheduler = scheduler
         self.cache = scheduler.cache
         self.closed = False
+        #: Why the model cannot run now, if that is so.
+        self.unavailable: str | None = None
+        self.sessions: set[CachedSequence] = set()  # the open ones
+        self._held: list[Request] | None = None  # those that have come while the engine is `drained`
         self._texts: dict[Request, TextWatcher] = {}
         self._in_flight: _InFlight | None = None
         self._lock = threading.Lock()
@@ -61,7 +65,7 @@ class Engine:
         self._deferred: deque[Callable[[], None]] = deque()
 
     @contextmanager
-    def exclusive(self) -> Iterator[HeldInterrupt]:
+    def exclusive(self, *, even_if_unavailable: bool = False) -> Iterator[HeldInterrupt]:
         """Sole use of the scheduler and the device. Ctrl-C waits for the end, except where the caller allows it."""
         if self._owner == threading.get_ident():
             raise RequestError("The runner cannot be called from inside its own step, as from a logits_processor.")
@@ -71,6 +75,8 @@ class Engine:
             try:
                 if self.closed:
                     raise RequestError("The runner is closed. Make a new one.")
+                if self.unavailable is not None and not even_if_unavailable:
+                    raise UnavailableError(self.unavailable)
                 self._owner = threading.get_ident()
                 kind = self.worker.device.type  # A caller's autocast is for its own layers, and would mix our dtypes.
                 plain = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
@@ -100,9 +106,44 @@ class Engine:
         """Queue requests, each with the stream that its tokens go to, if it has one."""
         with self.exclusive():
             for request, text in requests.items():
-                self.scheduler.add(request)
+                if self._held is None:
+                    self.scheduler.add(request)
+                else:
+                    self._held.append(request)
                 if text is not None:
                     self._texts[request] = text
+
+    @contextmanager
+    def drained(self) -> Iterator[None]:
+        """Finishes every request, paused ones too, and holds new ones back until the block ends. One at a time."""
+        try:
+            with self.exclusive(even_if_unavailable=True):
+                self._held = []
+            while self._has_work():
+                self.step()
+            yield
+        finally:
+            if not self.closed:
+                self._release_held()
+
+    def _has_work(self) -> bool:
+        with self.exclusive(even_if_unavailable=True):
+            for request in reversed(list(self.scheduler.paused)):
+                self.scheduler.resume(request)
+            return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    def _release_held(self) -> None:
+        with self.exclusive(even_if_unavailable=True):
+            held, self._held = self._held or [], None
+            for request in held:
+                if self.unavailable is not None:
+                    self._finish(request, "error", self.unavailable)
+                elif request.finish_reason is None:
+                    self.scheduler.add(request)
+
+    def close_session(self, sequence: CachedSequence) -> None:
+        self.sessions.discard(sequence)
+        self.cache.release(sequence)
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
@@ -117,8 +158,8 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the model and the cache, though a stream or a session may still hold the engine."""
-        with self.exclusive():
-            for request in self.scheduler.requests():
+        with self.exclusive(even_if_unavailable=True):
+            for request in (*self.scheduler.requests(), *(self._held or ())):
                 self._finish(request, "abort")
             self.closed = True
             self._in_flight = None
@@ -126,7 +167,7 @@ class Engine:
             del self.worker, self.cache.copy
 
     def step(self) -> None:
-        with self.exclusive() as interrupt:
+        with self.exclusive(even_if_unavailable=True) as interrupt:  # It then has no requests.
             try:
                 self._step(interrupt)
             except BaseException:

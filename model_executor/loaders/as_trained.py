@@ -16,9 +16,9 @@ logger = logging.getLogger(__name__)
 _AROUND_ANY = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 # DDP or DeepSpeed, PEFT, and TRL.
 _AROUND_ALL = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
-_LEFTOVER = re.compile(r"(^|\.)(rotary_emb\.(cos|sin)_cached$|(v_head|value_head)\.)")
+LEFTOVER = re.compile(r"(^|\.)(rotary_emb\.(cos|sin)_cached$|(v_head|value_head)\.)")
 _ADAPTER = re.compile(r"\.(lora_[A-Za-z_]+|ia3_l|modules_to_save)(\.|$)")
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class _Renamed(TensorSource):
@@ -36,7 +36,7 @@ class _Renamed(TensorSource):
 def as_published(stored: TensorSource, model: Model) -> TensorSource:
     """The model's own tensors, under the names that it has without any wrapper."""
     slots = slots_of(model).keys()
-    keys = _unwrapped(stored.shapes, slots)
+    keys = unwrapped(stored.shapes, slots)
     weight_map = model.weight_map(keys)
     targets = {name: weight_map.target(name) for name in keys}
     strays = [name for name, target in targets.items() if target not in slots]
@@ -45,16 +45,16 @@ def as_published(stored: TensorSource, model: Model) -> TensorSource:
             f"The checkpoint holds {keys[adapter]}, a part of a LoRA or other PEFT adapter, among its weights. "
             "Save the adapter with PEFT's save_pretrained(), or merge it with merge_and_unload()."
         )
-    if skipped := [keys.pop(name) for name in strays if _LEFTOVER.search(name)]:
+    if skipped := [keys.pop(name) for name in strays if LEFTOVER.search(name)]:
         more = f" and {len(skipped) - 2} more" if len(skipped) > 2 else ""
         logger.warning("Skipped %s%s: left over from training, and not used.", ", ".join(skipped[:2]), more)
     names = {target: name for name, target in targets.items()}
-    if model.config.tied_head and _EMBEDDING in slots and _EMBEDDING not in names and _HEAD in names:
-        keys[_EMBEDDING] = keys.pop(names[_HEAD])
+    if model.config.tied_head and EMBEDDING in slots and EMBEDDING not in names and HEAD in names:
+        keys[EMBEDDING] = keys.pop(names[HEAD])
     return _Renamed(stored, keys)
 
 
-def _unwrapped(stored: Iterable[str], slots: Collection[str]) -> dict[str, str]:
+def unwrapped(stored: Iterable[str], slots: Collection[str]) -> dict[str, str]:
     """The stored key of each name. A word that the model itself has in its names is no wrapper."""
     own_words = {word for slot in slots for word in slot.split(".")}
 

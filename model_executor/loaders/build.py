@@ -17,7 +17,7 @@ from model_executor.layers.base import swap_layers
 from model_executor.loaders.as_trained import as_published
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.exported import load_exported, map_exported, restore_layouts
-from model_executor.loaders.load import load_weights, randomize_weights
+from model_executor.loaders.load import derive_weights, load_weights, randomize_weights
 from model_executor.loaders.manifest import Manifest
 from model_executor.loaders.plugins import import_plugins
 from model_executor.loaders.quantized import QuantizedSource, lay_out_by_config, lay_out_by_tensors
@@ -140,6 +140,7 @@ def fill_model(
 ) -> None:
     with room_for_weights(model, device):
         _fill(model, settings, checkpoint, device, state_dict)
+        derive_weights(model)
 
 
 def _fill(
@@ -170,6 +171,7 @@ def _fill(
     if isinstance(source, QuantizedSource):
         lay_out_by_tensors(model, model.layers, source, model.weight_map(source.shapes))
     load_weights(model, source, model.weight_map(source.shapes), device)
+    model.loaded_names = frozenset(source.shapes)
     _fill_pooling(model, device)
     # A tied model may store its head too. As in transformers, a head that differs from the embedding is used.
     if tied and isinstance(model, CausalLM) and model.lm_head is not None:

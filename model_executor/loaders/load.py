@@ -37,6 +37,14 @@ def randomize_weights(model: nn.Module, device: torch.device) -> None:
             slot.view.normal_(0, 0.02, generator=generator)
 
 
+def derive_weights(model: nn.Module) -> None:
+    """Once weights have been written: a layer that computes tensors from them does so, children first."""
+    with torch.no_grad():
+        for module in reversed(list(model.modules())):
+            if derive := getattr(module, "derive_weights", None):
+                derive()
+
+
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Unlike `to_empty`, this keeps the values of buffers."""
     for module in model.modules():

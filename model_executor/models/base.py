@@ -31,7 +31,7 @@ from model_executor.models.claims import Claims
 from model_executor.models.config import read_model_config
 from model_executor.models.decoder_config import require_options_taken, with_decoder_options
 from model_executor.weights.sharding import Shard, cut_rows, split_layers
-from model_executor.weights.slots import Cut
+from model_executor.weights.slots import Cut, Slots, slots_of
 
 
 class Model(nn.Module):
@@ -61,6 +61,9 @@ class Model(nn.Module):
     #: Why its forward pass cannot be captured in a CUDA graph, if that is so.
     uncapturable: str | None = None
 
+    #: The names of the checkpoint's tensors that filled it, which tell its layout.
+    loaded_names: frozenset[str] = frozenset()
+
     layers: nn.ModuleList
 
     def __init__(self, config: ModelConfig) -> None:
@@ -82,6 +85,10 @@ class Model(nn.Module):
     def weight_map(self, keys: Collection[str]) -> WeightMap:
         """How the checkpoint with these tensor names differs from ours. An unused or missing tensor is an error."""
         return WeightMap()
+
+    def loaded_slots(self) -> Slots:
+        """Where new values for its weights go."""
+        return slots_of(self)
 
     def build_classifier(self, labels: int) -> None:
         """Add the layers of a `*ForSequenceClassification` checkpoint, under the names that it has for them."""

@@ -1,6 +1,6 @@
 """An error, in OpenAI's shape and in Anthropic's."""
 
-from model_executor.core.errors import FieldError, RequestError, TooLongError
+from model_executor.core.errors import FieldError, RequestError, TooLongError, UnavailableError
 from model_executor.core.strict_json import Json
 
 _MAX_MESSAGE = 2000  # characters: a message may quote a client's text
@@ -47,6 +47,8 @@ def is_anthropics(path: str) -> bool:
 def api_error(error: RequestError) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, UnavailableError):
+        return ApiError(503, str(error), "unavailable")
     too_long = isinstance(error, TooLongError) or isinstance(error.__cause__, TooLongError)
     field = error.field if isinstance(error, FieldError) else None
     return ApiError(400, str(error), "context_length_exceeded" if too_long else None, field)

@@ -13,14 +13,14 @@ from starlette.types import Send
 from model_executor.api.client import Client
 from model_executor.api.job import Job, News, TooMuchOutput
 from model_executor.api.stepper import Stepper
-from model_executor.core.errors import RequestError
+from model_executor.core.errors import RequestError, UnavailableError
 from model_executor.core.host_memory import free_host_bytes
 from model_executor.core.results import Piece
 from model_executor.server.calls import Call, ServedModel, StreamingCall
 from model_executor.server.load import Load, Share
 from model_executor.server.metrics import Metrics
 from model_executor.server.options import ServerOptions
-from model_executor.server.protocol import ApiError
+from model_executor.server.protocol import ApiError, api_error
 from model_executor.server.writing import Writer
 
 WORKERS = 8  # Each may hold a decoded image.
@@ -85,6 +85,7 @@ class Service:
 
     async def _answer(self, call_type: type[Call], body: bytearray, caller: bytes, share: Share, send: Send) -> None:
         arrived = time.monotonic()
+        self.model.client.training.require_available()  # before a stream sends its status
         call = await asyncio.wrap_future(self._workers.submit(self._admit, call_type, body, caller))
         share.take(sequences=max(len(call.feeds) - 1, 0), size=call.size)
         if isinstance(call, StreamingCall) and call.stream:
@@ -133,6 +134,8 @@ async def _good_news(job: Job) -> AsyncIterator[News]:
                 raise ApiError(400 if job.feeds[index].refused else 500, message)
     except ApiError:
         raise
+    except UnavailableError as error:
+        raise api_error(error) from None
     except TooMuchOutput:
         message = "The answer has outgrown the server's max_queue_mb. Stream it, or ask for fewer logprobs."
         raise ApiError(400, message) from None

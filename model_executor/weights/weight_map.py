@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -95,10 +95,19 @@ class LoadPlan:
     """Which tensor fills which slots. Making one fails unless each slot is filled exactly once, by the right shape."""
 
     def __init__(
-        self, slots: Slots, weight_map: WeightMap, shapes: Mapping[str, tuple[int, ...]], prefix: str = ""
+        self,
+        slots: Slots,
+        weight_map: WeightMap,
+        shapes: Mapping[str, tuple[int, ...]],
+        prefix: str = "",
+        *,
+        whole: bool = True,
     ) -> None:
-        """`prefix` is put before the name of a missing tensor where the checkpoint gives no hint of its own."""
-        self._slots = {name: slot for name, slot in slots.items() if isinstance(slot, Slot)}
+        """`prefix` is put before the name of a missing tensor where the checkpoint gives no hint of its own.
+
+        Unless it is `whole`, slots may stay unfilled.
+        """
+        self._slots = cast(Mapping[str, Slot], slots)  # Steps name no `Joined`.
         self.steps: dict[str, tuple[tuple[str, ...], bool]] = {}  # key -> slot names, and whether to transpose
         self._shapes = shapes
         self._interleaved: set[str] = set()
@@ -107,7 +116,7 @@ class LoadPlan:
         ignored = []
         for key, shape in shapes.items():
             name = weight_map.target(key)
-            if _matches(weight_map.ignore, name):
+            if matches(weight_map.ignore, name):
                 ignored.append(key)
                 continue
             if (slot := slots.get(name)) is None:
@@ -115,7 +124,7 @@ class LoadPlan:
                 continue
             parts = slot.parts if isinstance(slot, Joined) else (name,)
             self.steps[key] = parts, _orient(key, shape, slot, name, weight_map)
-            if _matches(weight_map.interleaved, name):
+            if matches(weight_map.interleaved, name):
                 _require_pairs(key, parts)
                 self._interleaved.add(key)
             for part in parts:
@@ -123,7 +132,9 @@ class LoadPlan:
                     raise CheckpointError(f"The checkpoint gives the same weights as {filled_by[part]} and as {key}.")
 
         problems = []
-        if missing := [name for name in self._slots if name not in filled_by]:
+        if whole and (
+            missing := [name for name, slot in slots.items() if isinstance(slot, Slot) and name not in filled_by]
+        ):
             _require_not_ignored(missing, ignored, slots, weight_map)
             problems.append(f"lacks {some_keys(_as_keys(missing, filled_by, prefix))}")
         if unused:
@@ -211,18 +222,18 @@ def as_weight(key: str, value: Any) -> Tensor:
     return value.view(torch.bfloat16) if dtype == torch.uint16 else value.detach()
 
 
-def _matches(patterns: Iterable[str], name: str) -> bool:
+def matches(patterns: Iterable[str], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
 def _orient(key: str, shape: tuple[int, ...], slot: Slot | Joined, name: str, weight_map: WeightMap) -> bool:
     """Whether to transpose. The layout decides, since a square matrix cannot tell."""
     has_matrices = len(slot.shape) in (2, 3)  # A pattern for a whole layer also finds its biases and convolutions.
-    transposed = has_matrices and _matches(weight_map.transposed, name)
+    transposed = has_matrices and matches(weight_map.transposed, name)
     expected = _swapped(slot.shape) if transposed else slot.shape
     if shape == expected:
         return transposed
-    either_way = (isinstance(slot, Slot) and slot.either_way) or _matches(weight_map.either_way, name)
+    either_way = (isinstance(slot, Slot) and slot.either_way) or matches(weight_map.either_way, name)
     if has_matrices and either_way and shape == _swapped(expected):
         return not transposed
     raise CheckpointError(f"{key} has shape {list(shape)}, but the config makes it {list(expected)}.")

@@ -50,6 +50,11 @@ class Sampler:
         self._tables = TokenTables(max_requests, vocab_size, device)
         self._vocab_size, self._device = vocab_size, device
 
+    @property
+    def tables(self) -> Sequence[Tensor]:
+        """A row is written before it is read."""
+        return self._tables.tables
+
     def release(self, request: Request) -> None:
         self._tables.release(request)
 

@@ -24,6 +24,7 @@ from model_executor.worker.adapters import Adapters
 from model_executor.worker.graphs import Graphs, GraphShapes
 from model_executor.worker.inputs import Chunks, StepInputs
 from model_executor.worker.link import Link
+from model_executor.worker.live_weights import LiveWeights
 from model_executor.worker.sampler import Sampler
 from model_executor.worker.shared_prefix import MIN_LENGTH, Sharing, find_sharing
 from model_executor.worker.storage import Storage
@@ -80,10 +81,20 @@ class Worker:
         shares = self._shared_kind is not None
         self.graph_shapes = GraphShapes(self.max_sequences, self.max_tokens, layer_weights, media, shares)
         self.graphs: Graphs | None = None
+        self.live = LiveWeights(self)
 
     def modules(self) -> nn.Module:
         """All that has weights here, or keeps something in the cache."""
         return self.model
+
+    def step_buffers(self) -> list[Tensor]:
+        """Sleep moves them too: however small, each can keep a large block of the allocator from being freed."""
+        rows = () if self.graphs is None else self._graph_rows
+        return [self.inputs.leading(0), *(each for each in rows if each is not None)]
+
+    def scratch(self) -> list[Tensor]:
+        """The large tensors whose values no later request needs."""
+        return [self.storage.block, *self.sampler.tables]
 
     def allocate_cache(self, slabs: int) -> None:
         """Graphs hold the cache's address, so they start only now."""

@@ -44,6 +44,13 @@ def bench(folder, capsys, *flags):
     return code, json.loads(capsys.readouterr().out)
 
 
+def test_the_update_workload(saved, capsys, device):
+    code, report = bench(saved("qwen3")[0], capsys, "--device", device, "--workload", "update", "--no-warmup")
+    [row] = report["results"]
+    assert code == 0 and min(row["seconds"], row["sleep_seconds"], row["wake_seconds"]) > 0
+    assert (row["asleep_bytes"] is None) == (device == "cpu")
+
+
 def test_report(saved, capsys, device):
     flags = "--device", device, "--workload", "decode8,session1", "--baseline", "--max-num-seqs", "8"
     code, report = bench(saved("ernie-moe")[0], capsys, *flags)

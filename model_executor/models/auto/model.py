@@ -26,6 +26,7 @@ from model_executor.models.auto.passes import PAGED, Step
 from model_executor.models.auto.survey import SURVEYED, Survey, survey
 from model_executor.models.auto.trial import OwnValues, try_out
 from model_executor.models.base import Model
+from model_executor.weights.slots import Slot, Slots, slots_of
 
 _WATCHED_ROWS = (1, 16)
 
@@ -76,6 +77,10 @@ class TransformersModel(Model):
             self.uncapturable = next(filter(None, reasons), None)
         fuse_dense_layers(source)
         self._hold(source)
+
+    def loaded_slots(self) -> Slots:
+        """Under the names in the state dict of transformers' model."""
+        return {name: Slot.of(tensor) for name, tensor in self.source.state_dict().items()} | slots_of(self.source)
 
     def forward(self, embeds: Tensor, batch: Batch) -> Tensor:
         with Step(self.attentions, batch, embeds.dtype).running():

@@ -1,7 +1,8 @@
 """Our layers in the place of transformers' modules that compute the same. They take over the modules' weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from model_executor.layers.experts import Experts
 from model_executor.layers.routed_experts import RoutedExperts
 from model_executor.models.auto.likeness import activation_of, runs_like
 from model_executor.models.auto.passes import CURRENT, Step
+from model_executor.weights.slots import Slot, Slots, prefixed
 
 _PLAIN_ROPES = (LlamaRotaryEmbedding, Qwen3RotaryEmbedding)  # Some releases spell the same thing in two ways.
 
@@ -27,15 +29,16 @@ _PLAIN_ROPES = (LlamaRotaryEmbedding, Qwen3RotaryEmbedding)  # Some releases spe
 def fuse_experts(model: nn.Module, top_k: Mapping[str, int]) -> None:
     """`top_k` names the modules of experts. Those that the kernels do not implement stay as they are."""
     for name, count in top_k.items():
-        experts = _experts(model.get_submodule(name))
+        module = model.get_submodule(name)
+        experts = _experts(module)
         if experts is None:
             continue
         block_name = name.rpartition(".")[0]
         block: Any = model.get_submodule(block_name)
         if runs_like(block, Qwen3MoeSparseMoeBlock) and runs_like(block.gate, Qwen3MoeTopKRouter):
-            model.set_submodule(block_name, _MoEBlock(block.gate, experts))
+            model.set_submodule(block_name, _MoEBlock(block.gate, experts, _Layout.of(module)))
         else:
-            model.set_submodule(name, _Experts(experts, count))
+            model.set_submodule(name, _Experts(experts, count, _Layout.of(module)))
 
 
 def fuse_dense_layers(model: nn.Module) -> None:
@@ -95,10 +98,38 @@ def _experts(module: Any) -> Experts | None:
     return experts
 
 
+class _Layout(NamedTuple):
+    """How transformers' module held the experts' weights."""
+
+    concatenated: bool
+    transposed: bool
+
+    @classmethod
+    def of(cls, module: Any) -> "_Layout":
+        return cls(module.is_concatenated, module.is_transposed)
+
+    def slots(self, experts: Any) -> Slots:
+        slots: Slots = {}
+        for name, kind in product(("gate_up", "down"), ("", "_bias")):
+            if (weight := getattr(experts, name + kind)) is None:
+                continue
+            axis = 2 if self.transposed and not kind else 1  # of the outputs
+            view = weight.data.transpose(1, axis)
+            shape = tuple(view.shape)
+            if name == "gate_up" and not self.concatenated:
+                view = view.unflatten(axis, (2, -1)).transpose(axis, axis + 1)
+            slots[f"{name}_proj{kind}"] = Slot(view, shape)
+        return slots
+
+
 class _Experts(nn.Module):
-    def __init__(self, experts: Experts, top_k: int) -> None:
+    def __init__(self, experts: Experts, top_k: int, layout: _Layout) -> None:
         super().__init__()
         self.routed = RoutedExperts(experts, top_k)
+        self._layout = layout
+
+    def checkpoint_slots(self) -> Slots:
+        return self._layout.slots(self.routed.experts)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         rows = x.to(self.routed.experts.down.dtype)
@@ -106,8 +137,9 @@ class _Experts(nn.Module):
 
 
 class _MoEBlock(nn.Module):
-    def __init__(self, router: Any, experts: Experts) -> None:
+    def __init__(self, router: Any, experts: Experts, layout: _Layout) -> None:
         super().__init__()
+        self._layout = layout
         count, hidden_size, width = experts.down.shape
         norm_min = 1e-12 if router.norm_topk_prob else None
         with torch.device("meta"):
@@ -115,6 +147,10 @@ class _MoEBlock(nn.Module):
         self.moe.experts = experts
         self.moe.gate.weight = _frozen(router.weight.float())
         self.moe.to(router.weight.device)
+
+    def checkpoint_slots(self) -> Slots:
+        experts = prefixed("experts.", self._layout.slots(self.moe.experts))
+        return experts | {"gate.weight": Slot.of(self.moe.gate.weight.data)}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.moe(x.flatten(0, -2).contiguous(), CURRENT.get().batch).view(x.shape)
@@ -132,12 +168,14 @@ def _norm(module: Any) -> nn.Module | None:
     return norm if module.weight.dim() == 1 else None
 
 
-def _joined(layers: list[Any], gated: Activation | None = None) -> Linear | None:
-    """Linear layers with one input, as one."""
+def _joined(module: Any, names: list[str], gated: Activation | None = None) -> Linear | None:
+    """The module's linear layers of these names, which have one input, as one."""
+    layers = [getattr(module, name) for name in names]
     if any(type(layer) is not nn.Linear for layer in layers):
         return None
     with torch.device("meta"):
         joined = Linear(1, 1, gated=gated or False)
+    joined.parts = {name: layer.out_features for name, layer in zip(names, layers, strict=True)}
     joined.weight = _frozen(torch.cat([layer.weight for layer in layers]))
     if any(layer.bias is not None for layer in layers):
         biases = [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
@@ -149,7 +187,7 @@ def _mlp(module: Any) -> nn.Module | None:
     if not runs_like(module, LlamaMLP):
         return None
     activation = activation_of(module, lambda gate, up: module.act_fn(gate) * up)
-    gate_up = activation and _joined([module.gate_proj, module.up_proj], activation)
+    gate_up = activation and _joined(module, ["gate_proj", "up_proj"], activation)
     return _GatedMLP(gate_up, module.down_proj) if gate_up else None
 
 
@@ -175,7 +213,7 @@ def _attention(module: Any) -> nn.Module | None:
         norms = None, None
     else:
         return None
-    qkv = _joined([module.q_proj, module.k_proj, module.v_proj])
+    qkv = _joined(module, ["q_proj", "k_proj", "v_proj"])
     return qkv and _Attention(qkv, module.o_proj, *norms)
 
 
