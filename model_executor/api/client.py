@@ -48,7 +48,6 @@ class Client:
     def __init__(self, parts: Parts) -> None:
         self._open: Parts | None = parts
         self._engine = parts.engine
-        self.training = TrainingControl(parts.engine)
         self.settings = parts.settings
         self.tokenizer = parts.tokenizer
         self._special = special_spellings(parts.tokenizer)
@@ -186,6 +185,10 @@ class Client:
         """The loss of a rank, which is known even while nothing is stepped."""
         worker = getattr(self._engine, "worker", None)  # A closed engine has none.
         return None if worker is None else worker.link.failure
+
+    @property
+    def training(self) -> TrainingControl:
+        return self._parts.training
 
     @property
     def adapters(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from model_executor.api.adapters import AdapterControl
+from model_executor.api.training import TrainingControl
 from model_executor.cache.manager import CacheManager
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
@@ -58,6 +59,7 @@ class Parts:
     engine: Engine
     warmup: Warmup
     adapters: AdapterControl
+    training: TrainingControl
     phases: Mapping[str, float]  # the seconds of each part of the start
 
 
@@ -194,5 +196,6 @@ def _assemble(
         engine,
         warmup,
         adapters,
+        TrainingControl(engine),
         dict(phases.seconds),
     )

@@ -11,6 +11,7 @@ import torch
 from model_executor.core.errors import RequestError, UnavailableError
 from model_executor.engine.loop import Engine
 from model_executor.loaders.updates import Tensors
+from model_executor.worker.live_weights import LiveWeights
 
 _ASLEEP = "The runner is asleep. Call wake() first."
 _HALF_UPDATED = (
@@ -24,41 +25,39 @@ class TrainingControl:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._live = LiveWeights(engine.worker)
         self._turn = threading.Lock()
         self._half_updated = False
 
     def update_weights(self, tensors: Tensors) -> None:
         with self._own_turn():
-            live = self._engine.worker.live
-            if live.asleep:
+            if self._live.asleep:
                 raise UnavailableError(_ASLEEP)
-            placed = live.updates.placed(tensors)
+            placed = self._live.updates.placed(tensors)
             with self._between_requests("update_weights"):
-                live.synchronize()
+                self._live.synchronize()
                 written = False
                 for place, tensor in placed:
                     if not written:
                         self._engine.cache.forget_all()
                     self._half_updated = written = True
-                    live.write(place, tensor)
+                    self._live.write(place, tensor)
                 if written:
-                    live.finish_update()
+                    self._live.finish_update()
                     self._half_updated = False
 
     def sleep(self) -> None:
         with self._own_turn():
-            live = self._engine.worker.live
-            if not live.asleep:
+            if not self._live.asleep:
                 with self._between_requests("sleep"):
                     self._engine.cache.forget_all()
-                    live.sleep()
+                    self._live.sleep()
 
     def wake(self) -> None:
         with self._own_turn(), self._changing():
-            live = self._engine.worker.live
-            if live.asleep:
-                live.wake()
-                live.capture_again()
+            if self._live.asleep:
+                self._live.wake()
+                self._live.capture_again()
 
     def reset_prefix_cache(self) -> None:
         with self._engine.exclusive(even_if_unavailable=True):
@@ -100,7 +99,7 @@ class TrainingControl:
                 engine.unavailable = self._why_unavailable()
 
     def _why_unavailable(self) -> str | None:
-        if self._engine.worker.live.asleep:
+        if self._live.asleep:
             return _ASLEEP
         return _HALF_UPDATED if self._half_updated else None
 

@@ -32,6 +32,7 @@ from model_executor.parallel.ranks import CLOSED, GO_ON
 from model_executor.parallel.torchrun import common_settings
 from model_executor.weights.sharding import Shard
 from model_executor.worker.drafters import Source, build_drafter
+from model_executor.worker.live_weights import LiveWeights
 from model_executor.worker.memory import memory_of
 from model_executor.worker.speculating import make_worker
 from model_executor.worker.worker import Step
@@ -99,7 +100,7 @@ def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapp
     link = GroupLink(group, settings)
     worker = make_worker(model, drafter, settings, settings.max_model_len or model.config.max_positions, link)
     store.set(f"{LAID_OUT}/{group.rank}", repr(worker.layout.kinds))
-    compiling = ExitStack()
+    live, compiling = LiveWeights(worker), ExitStack()
     while True:
         method, arguments = link.receive()
         if method == MEASURE:
@@ -111,6 +112,8 @@ def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapp
             elif not is_compiling():
                 compiling.enter_context(compiling_in_parallel())
             worker.run(step)
+        elif method.startswith("live."):
+            getattr(live, method.removeprefix("live."))(*arguments)
         elif method == "logits":
             worker.logits(model.embed_tokens.weight.new_empty(arguments[0], model.config.hidden_size))
         else:

@@ -109,10 +109,6 @@ class Graphs:
         if not self.captured:  # torch takes no further graph into a pool that has lost its last one.
             self._pool = torch.cuda.graph_pool_handle()
 
-    def clear(self) -> None:
-        self.captured.clear()
-        self._pool = torch.cuda.graph_pool_handle()  # torch takes no further graph into a pool that has lost its last.
-
     def replay(self, key: Hashable) -> Any:
         graph, outputs = self.captured[key]
         graph.replay()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,7 @@ from model_executor.core.errors import ConfigError
 from model_executor.loaders.load import derive_weights
 from model_executor.loaders.updates import Place, WeightUpdates
 from model_executor.worker.sleep import Released
-
-if TYPE_CHECKING:
-    from model_executor.worker.worker import Worker
+from model_executor.worker.worker import Worker
 
 _NO_HOST_MEMORY = "The host has no memory for the weights, so the runner stays awake."
 _NO_DEVICE_MEMORY = (
@@ -29,7 +26,7 @@ class LiveWeights:
     """Rank 0 calls it, with no request running, and the other ranks repeat the calls."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker: Worker = weakref.proxy(worker)  # A cycle would keep a dropped runner's memory.
+        self._worker = worker
         self.updates = WeightUpdates(worker.model)
         self._released: Released | None = None
         self._graphed: list[StepShape] = []
@@ -101,7 +98,7 @@ class LiveWeights:
         self.synchronize()
         if (graphs := self._worker.graphs) is not None:  # They hold the old addresses.
             self._graphed += [shape for shape in graphs.captured if isinstance(shape, StepShape)]
-            graphs.clear()
+            graphs.drop(list(graphs.captured))
         self._released.release()
         if self._worker.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -24,7 +24,6 @@ from model_executor.worker.adapters import Adapters
 from model_executor.worker.graphs import Graphs, GraphShapes
 from model_executor.worker.inputs import Chunks, StepInputs
 from model_executor.worker.link import Link
-from model_executor.worker.live_weights import LiveWeights
 from model_executor.worker.sampler import Sampler
 from model_executor.worker.shared_prefix import MIN_LENGTH, Sharing, find_sharing
 from model_executor.worker.storage import Storage
@@ -81,7 +80,6 @@ class Worker:
         shares = self._shared_kind is not None
         self.graph_shapes = GraphShapes(self.max_sequences, self.max_tokens, layer_weights, media, shares)
         self.graphs: Graphs | None = None
-        self.live = LiveWeights(self)
 
     def modules(self) -> nn.Module:
         """All that has weights here, or keeps something in the cache."""

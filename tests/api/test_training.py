@@ -4,6 +4,7 @@ import asyncio
 import copy
 import runpy
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -228,6 +229,21 @@ def test_asleep_it_holds_nothing_and_refuses_all(saved, start):
     assert_matches(result := answer(runner), reference)
     assert result.cached_tokens == 0
     runner.sleep()  # It can be closed so.
+
+
+@pytest.mark.slow
+def test_adapters_apply_on_top_of_the_new_weights(saved, start, tmp_path):
+    peft = pytest.importorskip("peft")
+    folder, old = saved("llama")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    new = trained(old)
+    tensors = new.state_dict()
+    (adapted := peft.get_peft_model(new, config)).save_pretrained(tmp_path)
+    runner = start(folder, adapters={"a": tmp_path})
+    runner.update_weights(tensors)
+    runner.sleep()
+    runner.wake()
+    assert_matches(runner.generate([PROMPT], replace(GREEDY, adapter="a"))[0], adapted)
 
 
 def test_without_room_it_sleeps_on(saved, start, monkeypatch):

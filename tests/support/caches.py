@@ -39,9 +39,6 @@ class Replaying:
         for key in keys:
             del self.captured[key]
 
-    def clear(self):
-        self.captured.clear()
-
     def replay(self, shape):
         return self.captured[shape]()
 
