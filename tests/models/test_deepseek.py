@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from model_executor import CheckpointError, SamplingParams
 from model_executor.cache.layout import CacheLayout
+from model_executor.cli import main
 from model_executor.config.settings import load_settings
 from model_executor.kernels.latent import latent_attention
 from model_executor.kernels.latent.store import store_latents
@@ -16,6 +17,7 @@ from model_executor.loaders.build import build_model
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.weights.packed_weight import PackedWeight
 from tests.loaders.test_quantization_checkpoints import CONFIGS, as_fp8
+from tests.support.adapters import assert_batch_matches, by_hand
 from tests.support.caches import audit, with_graphs
 from tests.support.exporting import answer, export, exported
 from tests.support.serving import ROOT
@@ -116,6 +118,24 @@ def test_deepseeks_block_fp8_with_its_draft_head(ranks, saved, start, tmp_path):
     generate(runner, AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), [token_ids(30)])
     if ranks == 1:
         assert answer(start(exported(packed, tmp_path / "out"))) == answer(runner)
+
+
+@slow
+def test_adapters_may_change_all_projections_but_kv_b_proj(saved, start, tmp_path):
+    folder, base = saved("deepseek-v3")
+    merged = by_hand(base, tmp_path / "most", 4, ["q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "o_proj"])
+    by_hand(base, tmp_path / "other", 4, ["kv_b_proj"])
+    runner = start(folder, adapters={"most": tmp_path / "most"})
+    with pytest.raises(CheckpointError, match="kv_b_proj"):
+        runner.add_adapter("other", tmp_path / "other")
+    assert_batch_matches(runner, {None: base, "most": merged})
+
+
+@slow
+def test_the_benchmarks_accuracy_check(saved, capsys):
+    flags = "--device", "cpu", "--dtype", "bfloat16", "--workload", "decode8", "--max-num-seqs", "8", "--json"
+    assert main(["bench", str(saved("glm4-moe-lite")[0]), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["results"][0]["accuracy"]["passed"]
 
 
 def test_the_cache_holds_only_the_latents():

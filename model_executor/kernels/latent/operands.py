@@ -56,11 +56,11 @@ def latent_tile(card: Card, itemsize: int, rank: int, queries: int) -> Tile:
 
 @cache
 def head_tile(itemsize: int, many_rows: bool, inputs: int) -> Tile:
-    """m rows by n of a head's outputs. A program holds the weights of those in its registers."""
+    """m rows by n of a head's outputs. A program holds all the weights of those at once."""
     k = min(padded(inputs), 64)
-    if many_rows and itemsize == 2:
-        return Tile(64, 32, k, warps=4, stages=1)
-    return Tile(16, 32, k, warps=4, stages=1)
+    if itemsize == 4:
+        return Tile(16, 16, k, warps=8, stages=1)
+    return Tile(64 if many_rows else 16, 32, k, warps=4, stages=1)
 
 
 @cache
