@@ -33,7 +33,9 @@ def adapted_experts(x: Tensor, routes: Routes, banks: Sequence[AdaptedBank], slo
     for adapted in banks:
         last = first + len(adapted.bank.down)
         if first < last:
-            own = routes._replace(counts=routes.counts[first:last], visits=routes.visits[first:last])
+            # In place, a later bank's visits would be aligned by the number of tokens, and need more kernel variants.
+            visits = routes.visits[first:last].clone() if first else routes.visits[:last]
+            own = routes._replace(counts=routes.counts[first:last], visits=visits)
             _run_bank(x, outputs, own, adapted, slots, load)
         first = last
     return weighted_sum(outputs, routes.weights)

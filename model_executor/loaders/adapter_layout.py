@@ -125,8 +125,8 @@ class _Layout:
                 f"{pair.weight}, but its rank and this model make them {[wide, inputs]} and {[outputs, wide]}. "
                 "Was it trained on another base?"
             )
-        if usual and turned:
-            turned = self._adapter.options.transposes_experts and not _matches(self._map.transposed, name)
+        if usual and turned:  # The matrices are square.
+            turned = self._adapter.options.swaps_factors(_matches(self._map.transposed, name))
         a = pair.a.float().unflatten(0, (count, pair.rank))
         b = pair.b.float().unflatten(1, (pair.rank, count)).permute(2, 0, 1)
         return (b.mT, a.mT * pair.scale) if turned else (a, b * pair.scale)

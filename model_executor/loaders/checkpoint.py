@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any, Self
 
@@ -86,6 +87,15 @@ class Checkpoint:
             ) from None
         if not has_tokenizer(self.tokenizer_folder):
             self.tokenizer_folder = self.folder
+
+    def for_pooling(self) -> Self:
+        """sentence-transformers saves its own files beside an adapter. They win over the base's."""
+        folder, repo = self._adapter_place
+        if not (folder / "modules.json").exists():
+            return self
+        view = copy(self)
+        vars(view).update(folder=folder, _repo=repo)
+        return view
 
     def read_adapter(self) -> PeftFiles | None:
         return None if self.adapter is None else read_adapter_in(self.adapter, *self._adapter_place)

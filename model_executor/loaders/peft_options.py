@@ -61,11 +61,14 @@ class PeftOptions:
             return _named(targets, module)
         return _named(targets, module) and self._in_layers(module)
 
-    @property
-    def transposes_experts(self) -> bool:
-        """Before 0.19, PEFT took every stack of matrices for [experts, inputs, outputs]."""
-        version = re.match(r"(\d+)\.(\d+)", str(self._config.get("peft_version")))
-        return version is None or (int(version[1]), int(version[2])) < (0, 19)
+    def swaps_factors(self, stored_transposed: bool) -> bool:
+        """Whether, for a stack of experts, lora_A meets the outputs and lora_B the inputs.
+
+        Before 0.19, PEFT took every stack for [experts, inputs, outputs]. 0.19.0 got each kind the wrong way round.
+        """
+        found = re.match(r"(\d+)\.(\d+)\.(\d+)", str(self._config.get("peft_version")))
+        version = tuple(map(int, found.groups())) if found else ()
+        return version == (0, 19, 0) or (version < (0, 19, 0) and not stored_transposed)
 
     def _in_layers(self, module: str) -> bool:
         layers = _as_list(self._config.get("layers_to_transform"))

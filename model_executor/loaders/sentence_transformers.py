@@ -24,6 +24,7 @@ _GENERAL = "config_sentence_transformers.json"
 
 
 def read_pooling_config(checkpoint: Checkpoint, model: ModelConfig) -> PoolingConfig:
+    checkpoint = checkpoint.for_pooling()
     folder = checkpoint.folder
     if (missing := _unavailable_module(checkpoint)) is None:
         config = _read_modules(folder, model.hidden_size)

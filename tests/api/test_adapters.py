@@ -25,7 +25,7 @@ from tests.support import tiny, tiny_vl
 from tests.support.adapters import ATTENTION, EXPERTS, MLP, PARAMS, assert_batch_matches, by_hand, by_peft, configure
 from tests.support.caches import with_graphs
 from tests.support.tiny import assert_matches, token_ids
-from tests.support.tiny_pooling import assert_close, hidden_of, save_bert
+from tests.support.tiny_pooling import assert_close, hidden_of, save_bert, save_modules
 from tests.support.tiny_text import with_tokenizer
 
 EVERYWHERE = [*ATTENTION, *MLP, "experts", "gate", "embed_tokens", "lm_head"]
@@ -104,9 +104,10 @@ def test_the_triton_kernels_run_a_whole_model(saved, start, tmp_path, monkeypatc
         assert_matches(result, reference)
 
 
-def test_a_quantised_base(saved, start, device, tmp_path):
+@pytest.mark.parametrize("scheme", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+def test_a_quantised_base(scheme, saved, start, device, tmp_path):
     folder, _ = untied(saved, "qwen3-moe")
-    runner = start(folder, device=device, quantization="int8")
+    runner = start(folder, device=device, quantization=scheme)
     rounded, model = tiny.build("qwen3-moe", tie_word_embeddings=False), runner.model
     shapes = {name: tuple(weight.shape) for name, weight in rounded.state_dict().items()}
     plan = LoadPlan(slots_of(model), model.weight_map(shapes), shapes)
@@ -218,6 +219,9 @@ def test_an_encoder_pools_with_an_adapter(start, tmp_path):
     params = [PoolingParams("token_embed", adapter=name) for name in ("a", None)]
     for rows, reference in zip(runner.pool([token_ids(7)] * 2, params), (merged, base), strict=True):
         assert_close(rows, hidden_of(reference, token_ids(7)))
+    configure(tmp_path / "a", base_model_name_or_path=str(tmp_path / "base"))
+    save_modules(tmp_path / "a", ("Pooling", {"pooling_mode": "mean"}))
+    assert_close(start(tmp_path / "a").embed([token_ids(7)])[0], hidden_of(merged, token_ids(7)).mean(0))
 
 
 @pytest.mark.slow

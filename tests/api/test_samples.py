@@ -86,7 +86,18 @@ def test_samples_share_the_prompts_logprobs_hidden_states_and_routing(saved, sta
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    ["qwen3-moe", "qwen2-moe", "mixtral", "olmoe", "granite-moe", "glm4-moe", "gpt-oss", "qwen3-next", "qwen3.5-moe"],
+    [
+        "qwen3-moe",
+        "qwen2-moe",
+        "mixtral",
+        "olmoe",
+        "granite-moe",
+        "glm4-moe",
+        "gpt-oss",
+        "deepseek-v3",
+        "qwen3-next",
+        "qwen3.5-moe",
+    ],
 )
 def test_every_familys_routing_is_that_of_transformers_routers(family, start, tmp_path, monkeypatch):
     reference = (tiny_delta if family in tiny_delta.FAMILIES else tiny).build(family)

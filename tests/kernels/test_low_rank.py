@@ -19,7 +19,8 @@ def updates_of(on, matrices, inputs, outputs, slots):
 @pytest.mark.parametrize(
     ("rows", "matrices", "inputs", "slots", "kind"),
     [
-        (19, 1, 600, 12, "rows"),
+        (3, 1, 72, 3, "rows"),
+        pytest.param(19, 1, 600, 12, "rows", marks=pytest.mark.slow),
         (1, 1, 50, 2, "tokens"),
         pytest.param(21, 3, 72, 4, "scattered", marks=pytest.mark.slow),
         pytest.param(530, 1, 72, 4, "rows", marks=pytest.mark.slow),

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from model_executor import CheckpointError
-from tests.support import tiny, tiny_delta
+from tests.support import tiny, tiny_delta, tiny_gemma4
 from tests.support.adapters import ATTENTION, EXPERTS, MLP, assert_batch_matches, by_hand, by_peft, configure
 
 peft = pytest.importorskip("peft")
@@ -60,6 +60,35 @@ def test_every_matrix_of_a_family(family, start, tmp_path):
     assert_batch_matches(*with_adapters(start, tmp_path / "base", base, tmp_path, adapters))
 
 
+@pytest.mark.slow
+def test_latent_attention_but_for_its_heads_matrices(saved, start, tmp_path):
+    folder, base = saved("deepseek-v3")
+    adapters = {"a": {"r": 4, "target_modules": "all-linear", "exclude_modules": ["kv_b_proj"]}}
+    runner, references = with_adapters(start, folder, base, tmp_path, adapters)
+    by_peft(base, tmp_path, target_modules=["kv_b_proj"])
+    with pytest.raises(CheckpointError, match=r"kv_b_proj.*not implemented"):
+        runner.add_adapter("b", tmp_path)
+    assert_batch_matches(runner, references)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moe", [False, True])
+def test_gemma4(moe, start, tmp_path):
+    base = tiny_gemma4.save(tmp_path / "base", moe=moe, tower=False)
+    adapters = {"a": {"r": 4, "target_modules": ATTENTION + MLP, "target_parameters": EXPERTS if moe else None}}
+    adapters["linear"] = {"r": 2, "target_modules": "all-linear"}
+    assert_batch_matches(*with_adapters(start, tmp_path / "base", base, tmp_path, adapters))
+
+
+@pytest.mark.slow
+def test_rearranged_rows_and_a_tied_head_are_cut_for_each_rank(start, tmp_path):
+    base = tiny_delta.build("qwen3.5-moe", tie_word_embeddings=True)
+    base.save_pretrained(tmp_path / "base")
+    adapters = {"linear": {"r": 4, "target_modules": "all-linear", "target_parameters": EXPERTS}}
+    adapters["ends"] = {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}
+    assert_batch_matches(*with_adapters(start, tmp_path / "base", base, tmp_path, adapters, tensor_parallel=2))
+
+
 def test_a_tied_adapter(saved, start, tmp_path):
     adapters = {"tied": {"r": 4, "target_modules": ["embed_tokens"], "ensure_weight_tying": True}}
     assert_batch_matches(*with_adapters(start, *saved("llama-biases"), tmp_path, adapters))
@@ -74,7 +103,8 @@ def test_tensors_that_the_config_does_not_target_are_left_out_as_by_peft(saved, 
     assert "does not target" in caplog.text
 
 
-def test_experts_as_older_releases_of_peft_saved_them(saved, start, tmp_path):
+@pytest.mark.parametrize("version", ["0.18.1", "0.19.0"])
+def test_experts_as_older_releases_of_peft_saved_them(version, saved, start, tmp_path):
     """Those took a stack's outputs for its inputs. Here gate_up_proj is square, so only the version tells."""
     folder, base = saved("olmoe", intermediate_size=32)
     reference = by_peft(base, tmp_path, r=3, target_modules=[], target_parameters=EXPERTS)
@@ -84,7 +114,7 @@ def test_experts_as_older_releases_of_peft_saved_them(saved, start, tmp_path):
         tensors[key] = b.permute(2, 1, 0).flatten(0, 1).contiguous()
         tensors[key.replace("lora_A", "lora_B")] = a.permute(2, 1, 0).flatten(1).contiguous()
     save_file(tensors, tmp_path / "adapter_model.safetensors")
-    configure(tmp_path, peft_version="0.18.1")
+    configure(tmp_path, peft_version=version)
     assert_batch_matches(start(folder, adapters={"a": tmp_path}), {"a": reference})
 
 
