@@ -130,12 +130,13 @@ def _assemble(
     if "generate" in model.tasks:
         checkpoint.warn_of_unavailable_defaults()
     phases.end("tokenizer and processor")
-    drafter = build_drafter(Source(model, settings, checkpoint, state_dict, shard))
+    source = Source(model, settings, checkpoint, state_dict, shard)
+    drafter = build_drafter(source)
     own_adapter = checkpoint.read_adapter()
     adapter_files = {name: read_adapter(source) for name, source in settings.adapters.items()}
     fill_model(model, settings, checkpoint, device, state_dict)
     if drafter is not None:
-        drafter.load(device)
+        drafter.load(source, device)
 
     max_length, causal = settings.max_model_len or model.config.max_positions, model.config.causal
     if not causal:  # An encoder takes a prompt in one step.

@@ -30,6 +30,7 @@ from model_executor.media.processor import Processor
 from model_executor.models.claims import Claims
 from model_executor.models.config import read_model_config
 from model_executor.models.decoder_config import require_options_taken, with_decoder_options
+from model_executor.models.mtp import MTPHead
 from model_executor.weights.sharding import Shard, cut_rows, split_layers
 from model_executor.weights.slots import Cut, Slots, slots_of
 
@@ -181,6 +182,10 @@ class CausalLM(Model):
     def build_norm(self, config: ModelConfig) -> nn.Module:
         """The norm after the last layer."""
         return RMSNorm(config.hidden_size, config.norm_eps, config.residual_scale)
+
+    def build_mtp_head(self) -> MTPHead | None:
+        """The multi-token prediction head that this family's checkpoints may hold."""
+        return None
 
     def weight_map(self, keys: Collection[str]) -> WeightMap:
         unused_head = () if "generate" in self.tasks else (r"^lm_head\.",)

@@ -10,7 +10,17 @@ from model_executor.core.model_config import ModelConfig
 from model_executor.core.registry import register_model
 from model_executor.layers import Attention, DecoderLayer, GatedMLP, TextMoE, WeightMap
 from model_executor.models.base import CausalLM
+from model_executor.models.mtp import MTPHead
 from model_executor.weights.weight_map import PADDLE
+
+
+_MTP_NAMES = {
+    r"^mtp_emb_norm\.0\.": "enorm.",
+    r"^mtp_hidden_norm\.0\.": "hnorm.",
+    r"^mtp_linear_proj\.0\.": "eh_proj.",
+    r"^mtp_block\.0\.": "layers.0.",
+    r"^norm\.": "norm.",  # the model's own
+}
 
 
 def is_paddle(keys: Collection[str]) -> bool:
@@ -34,6 +44,13 @@ class Ernie(CausalLM):
 
     def build_mlp(self, config: ModelConfig, index: int) -> nn.Module:
         return GatedMLP(config.hidden_size, config["intermediate_size"], config.get("use_bias", False))
+
+    def build_mtp_head(self) -> MTPHead:
+        config = self.config
+        layer = self.build_layer(config, 0)
+        layer.mlp = Ernie.build_mlp(self, config, 0)  # dense, also in an MoE
+        declared = bool(config.get("num_nextn_predict_layers"))
+        return MTPHead(config, layer, self.build_positions(config), _MTP_NAMES, declared)
 
     def weight_map(self, keys: Collection[str]) -> WeightMap:
         # The multi-token prediction head only drafts tokens for speculative decoding.

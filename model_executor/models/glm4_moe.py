@@ -10,6 +10,7 @@ from model_executor.core.registry import register_model
 from model_executor.layers import Attention, DecoderLayer, GatedMLP, RotaryEmbedding, TextMoE, WeightMap
 from model_executor.models.base import CausalLM
 from model_executor.models.claims import Claims
+from model_executor.models.mtp import MTPHead
 
 
 @register_model("Glm4MoeForCausalLM")
@@ -41,6 +42,16 @@ class Glm4MoE(CausalLM):
             top_groups=config["topk_group"],
             scale=config["routed_scaling_factor"],
         )
+
+    def build_mtp_head(self) -> MTPHead:
+        config, index = self.config, self.config.num_layers
+        names = {
+            rf"^layers\.{index}\.(enorm|hnorm|eh_proj)\.": r"\1.",
+            rf"^layers\.{index}\.shared_head\.norm\.": "norm.",
+            rf"^layers\.{index}\.(?!embed_tokens|shared_head)": "layers.0.",  # Those two repeat the model's.
+        }
+        declared = bool(config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"))
+        return MTPHead(config, self.build_layer(config, index), self.build_positions(config), names, declared)
 
     def weight_map(self, keys: Collection[str]) -> WeightMap:
         # The multi-token prediction head is stored as the layer after the last. It only drafts tokens.

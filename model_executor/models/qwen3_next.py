@@ -17,9 +17,16 @@ from model_executor.layers import (
     WeightMap,
 )
 from model_executor.models.base import CausalLM
+from model_executor.models.mtp import MTPHead
 from model_executor.models.qwen2 import has_experts, moe_with_shared_gate
 
 _DELTA_NET_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+_MTP_NAMES = {
+    r"^mtp\.pre_fc_norm_embedding\.": "enorm.",
+    r"^mtp\.pre_fc_norm_hidden\.": "hnorm.",
+    r"^mtp\.fc\.": "eh_proj.",
+    r"^mtp\.(layers\.0|norm)\.": r"\1.",
+}
 
 
 @register_model("Qwen3NextForCausalLM")
@@ -49,6 +56,13 @@ class Qwen3Next(CausalLM):
 
     def build_norm(self, config: ModelConfig) -> nn.Module:
         return OffsetRMSNorm(config.hidden_size, config.norm_eps)
+
+    def build_mtp_head(self) -> MTPHead:
+        config = self.config
+        attention = GatedAttention(config, 0, bias=config["attention_bias"])
+        layer = DecoderLayer(config, attention, self.build_mlp(config, 0), norm=OffsetRMSNorm)
+        declared = bool(config.get("mtp_num_hidden_layers", self.grouped))  # Qwen3-Next has one, and no such field.
+        return MTPHead(config, layer, self.build_positions(config), _MTP_NAMES, declared, OffsetRMSNorm)
 
     def weight_map(self, keys: Collection[str]) -> WeightMap:
         names = {r"\.linear_attn\.": ".self_attn.", r"\.shared_expert\.": ".shared_experts."}

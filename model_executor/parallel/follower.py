@@ -90,10 +90,11 @@ def _serve(settings: Settings, group: Group, store: dist.Store, state_dict: Mapp
     checkpoint = Checkpoint.of(settings)
     shard = Shard(group.rank, group.size, settings.expert_parallel, group.add_up)
     model = build_model(settings, checkpoint, shard)
-    drafter = build_drafter(Source(model, settings, checkpoint, state_dict, shard))
+    source = Source(model, settings, checkpoint, state_dict, shard)
+    drafter = build_drafter(source)
     fill_model(model, settings, checkpoint, group.device, state_dict)
     if drafter is not None:
-        drafter.load(group.device)
+        drafter.load(source, group.device)
     store.set(f"loaded/{group.rank}", "")
     store.wait(["loaded"], PATIENCE)
     settings = replace(settings, max_num_batched_tokens=int(store.get("loaded")))  # as rank 0 has fitted it

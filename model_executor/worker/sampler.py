@@ -96,7 +96,7 @@ class Sampler:
 
     def _options(self, request: Request, slot: int | None) -> bytes:
         if not request.packed_options:
-            request.packed_options = _row_options(_sampling(request), self._vocab_size).packed()
+            _pack_options(request, self._vocab_size)
         if slot is None:
             return row_start(_key(request)) + request.packed_options
         assert request.rules is not None
@@ -150,6 +150,17 @@ def _sort_rows(requests: Sequence[Request]) -> _Rows:
 def is_drawn_apart(request: Request) -> bool:
     """Whether its next token takes an edit that the host must work out."""
     return bool(request.processors) or _sampling(request).seeks_typical or request.has_step_rules
+
+
+def options_before_prompt(request: Request, vocab_size: int) -> bytes:
+    """Without biases and penalties. The key for the token after n others is this one's plus n times `KEY_STEP`."""
+    if not request.packed_options:
+        _pack_options(request, vocab_size)
+    return row_start((request.key - request.prompt_length * KEY_STEP) & _KEY_MASK) + request.packed_options
+
+
+def _pack_options(request: Request, vocab_size: int) -> None:
+    request.packed_options = _row_options(_sampling(request), vocab_size).packed()
 
 
 def _sampling(request: Request) -> Sampling:

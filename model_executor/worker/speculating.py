@@ -222,10 +222,10 @@ class SpeculatingWorker(Worker):
     def _rest(self, shape: StepShape) -> None:
         batch = self._batch(shape)
         for layer in self._drafting_layers:
-            cache = batch.cache(layer)
-            slots = cache.slots.long()
-            for tensor in cache.tensors:
-                tensor.view(torch.uint8).index_fill_(0, slots, 0)
+            for kind, tensors in batch.layer_tensors[layer]:
+                slots = batch.places[kind].slots.long()
+                for tensor in tensors:
+                    tensor.view(torch.uint8).index_fill_(0, slots, 0)
 
     def _known(self, tokens: Tensor) -> Tensor:
         """A failed draw and a missing draft are negative, and yet their rows are fed."""

@@ -1,13 +1,14 @@
 """The drafters, and the choice of one by the `speculation` setting."""
 
-import torch
-
 from model_executor.core.errors import ConfigError
 from model_executor.core.registry import DRAFTERS
-from model_executor.worker.drafters import ngram
+from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.mtp import find_head
+from model_executor.models.eagle3 import is_eagle3
+from model_executor.worker.drafters import draft_model, eagle3, mtp, ngram
 from model_executor.worker.drafters.base import Drafter, Drafting, Fed, Limits, Source
 
-__all__ = ["Drafter", "Drafting", "Fed", "Limits", "Source", "build_drafter", "ngram"]
+__all__ = ["Drafter", "Drafting", "Fed", "Limits", "Source", "build_drafter", "draft_model", "eagle3", "mtp", "ngram"]
 
 
 def build_drafter(source: Source) -> Drafter | None:
@@ -25,9 +26,10 @@ def build_drafter(source: Source) -> Drafter | None:
         raise ConfigError(f"speculation.method is {method}, which needs speculation.model: a folder or a hub id.")
     if "model" in wanted and not cls.takes_model:
         raise ConfigError(f"speculation.model is set, but the method {method} takes none. Leave it out.")
-    with torch.device("meta"):
-        return cls(source)
+    return cls(source).eval()
 
 
 def _best_method(source: Source) -> str:
-    return "ngram"
+    if name := source.settings.speculation.get("model"):
+        return "eagle3" if is_eagle3(Checkpoint(name).config) else "draft_model"
+    return "ngram" if find_head(*source[:4]) is None else "mtp"

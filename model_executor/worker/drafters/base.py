@@ -19,7 +19,7 @@ from model_executor.worker.link import Link
 
 
 class Source(NamedTuple):
-    """What a drafter is built from. The model is still on the meta device."""
+    """What a drafter is built from. Until `load`, the model is on the meta device."""
 
     model: Model
     settings: Settings
@@ -98,7 +98,7 @@ class Drafter(nn.Module):
         """Raises `ConfigError` if it does not fit the model. It takes no memory yet."""
         super().__init__()
 
-    def load(self, device: torch.device) -> None:
+    def load(self, source: Source, device: torch.device) -> None:
         """Read its weights."""
 
     def reserve(self, model: Model, limits: Limits) -> None:
