@@ -143,7 +143,9 @@ def _meta_worker(settings: Settings, checkpoint: Checkpoint) -> Worker:
     model = _meta_model(settings, checkpoint)
     shard = Shard(0, settings.tensor_parallel, settings.expert_parallel) if settings.tensor_parallel > 1 else None
     by_config = settings.speculation and not checkpoint.tensor_names()  # A plan fetches no weights.
-    drafter = build_drafter(Source(model, replace(settings, weights="random") if by_config else settings, checkpoint, shard=shard))
+    drafter = build_drafter(
+        Source(model, replace(settings, weights="random") if by_config else settings, checkpoint, shard=shard)
+    )
     return make_worker(model, drafter, settings, settings.max_model_len or model.config.max_positions)
 
 

@@ -1,4 +1,4 @@
-"""Builds a model's multi-token prediction head, and fills it from the tensors that the model's own loading passes over."""
+"""Finds a multi-token prediction head among the tensors that its model passes over, and loads it."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -38,7 +38,9 @@ def lay_out_head(head: MTPHead, model: Model, settings: Settings, checkpoint: Ch
     """Its layer gets the dtype, the split and the quantisation of the model's."""
     head.to(model.embed_tokens.weight.dtype)
     if shard is not None:
-        split_layers(head.layers, Shard(shard.rank, shard.size, shard.whole_experts and _has_experts(head), shard.add_up))
+        split_layers(
+            head.layers, Shard(shard.rank, shard.size, shard.whole_experts and _has_experts(head), shard.add_up)
+        )
     if (form := read_format(checkpoint.config)) is not None:
         lay_out_by_config(head, head.layers, form, {})
         return

@@ -56,7 +56,9 @@ class Eagle3Head(nn.Module):
         self.post_attention_layernorm = RMSNorm(width, eps)
         self.mlp = GatedMLP(width, config["intermediate_size"], config.get("mlp_bias", False))
         self.norm = RMSNorm(width, eps)
-        self.draft_vocab_size = size(options, "draft_vocab_size") if "draft_vocab_size" in options else config.vocab_size
+        self.draft_vocab_size = (
+            size(options, "draft_vocab_size") if "draft_vocab_size" in options else config.vocab_size
+        )
         self.lm_head = Linear(width, self.draft_vocab_size)
         self.embed_tokens: nn.Embedding | None = None  # None takes the model's
 

@@ -13,7 +13,6 @@ from model_executor.models.base import CausalLM
 from model_executor.models.mtp import MTPHead
 from model_executor.weights.weight_map import PADDLE
 
-
 _MTP_NAMES = {
     r"^mtp_emb_norm\.0\.": "enorm.",
     r"^mtp_hidden_norm\.0\.": "hnorm.",

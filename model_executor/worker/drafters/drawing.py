@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_executor.core.batch import Batch
 from model_executor.core.request import Request
 from model_executor.kernels.sampling import RowOptions, Tables, draw, row_start
 from model_executor.models import Model
 from model_executor.worker.drafters.base import Drafter, Drafting, Fed, Limits, Target
-from model_executor.core.batch import Batch
 from model_executor.worker.sampler import KEY_STEP, options_before_prompt
 from model_executor.worker.transfer import staged
 

@@ -31,7 +31,9 @@ class Eagle3Drafter(HeadDrafter):
         model, self._name = source.model, source.settings.speculation["model"]
         self._checkpoint = Checkpoint(self._name)
         if not is_eagle3(self._checkpoint.config):
-            raise ConfigError(f"{self._name} is no EAGLE-3 head. For a whole model, set speculation.method to draft_model.")
+            raise ConfigError(
+                f"{self._name} is no EAGLE-3 head. For a whole model, set speculation.method to draft_model."
+            )
         with torch.device("meta"):
             self.head = Eagle3Head(self._checkpoint.config, model.config.num_layers)
         self.head.to(model.embed_tokens.weight.dtype)
