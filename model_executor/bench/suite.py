@@ -23,11 +23,11 @@ from model_executor.bench.http import time_http
 from model_executor.bench.moe_layer import time_moe_layer
 from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.sessions import time_sessions
-from model_executor.bench.speculation import DraftTally
+from model_executor.bench.speculation import DraftTally, time_speculation
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, send, time_workload
 from model_executor.bench.training import time_training
-from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS, requests
+from model_executor.bench.workloads import OVER_HTTP, SESSIONS, SPECULATING, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS, requests
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
 from model_executor.loaders.build import build_model, choose_device
@@ -70,6 +70,8 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
         if on_model := [name for name in offline if name in WORKLOADS or name in SESSIONS]:
             variants = {name: twins[name] for name in names if name in twins}
             yield from _time_model(settings, on_model, variants, device, baseline, profile)
+        if speculating := [name for name in names if name in SPECULATING]:
+            yield from time_speculation(settings, speculating)
         for name in filter(WITH_TOOLS.__contains__, names):
             _free_memory()
             yield {"workload": name, **time_chats(settings, WITH_TOOLS[name])}

@@ -60,6 +60,10 @@ WORKLOADS = {
 OVER_HTTP = {"batch32-http": "batch32"}  # the same work through the server, streamed
 WITH_TOOLS = {"batch32-tools": "batch32"}  # the same lengths as chats with tools, through the server, streamed
 WITH_ADAPTERS = {"batch32-lora": "batch32"}  # the same work, spread over LoRA adapters
+# These are run without speculation, and then with it.
+WITH_DRAFTS = {f"{name}-drafts": name for name in ("single", "batch32", "mixed256", "decode8")}
+DRAFT_STEPS = {"draft-step1": "single", "draft-step32": "batch32"}  # one decoding step of that workload
+SPECULATING = (*WITH_DRAFTS, *DRAFT_STEPS, "rewrite")
 SESSIONS = {"session1": 1, "session32": 32}  # how many step together
 
 

@@ -5,12 +5,12 @@ import json
 import sys
 from typing import Any
 
-from model_executor.bench.workloads import OVER_HTTP, SESSIONS, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS
+from model_executor.bench.workloads import OVER_HTTP, SESSIONS, SPECULATING, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.core.errors import ConfigError, printable, suggest
 
 _ON_THEIR_OWN = ("embed", "moe-layer", "startup", "scheduling", "update")
-NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, *_ON_THEIR_OWN)
+NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, *SPECULATING, *_ON_THEIR_OWN)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def _describe(row: dict[str, Any]) -> str:
         line += f"   floor {_duration(row['floor'])} ({row['floor'] / row['seconds']:.0%})"
     if row.get("growth"):
         line += f"   {row['growth']:.1f} times the last"
-    for twin in filter(row.get, ("offline", "base")):
+    for twin in filter(row.get, ("offline", "base", "plain")):
         line += f"   {row['ratio']:.3f} times the {twin} {_duration(row[twin])}"
     if "drafted_tokens" in row:
         line += f"   {row['accepted_tokens']:,} of {row['drafted_tokens']:,} drafts accepted"

@@ -127,7 +127,7 @@ class Piece:
 class DummyRun:
     """One row of the warm-up report."""
 
-    kind: str  # "kernels", "forward", "sampler", "pooler:<task>", "vision" or "graphs"
+    kind: str  # "kernels", "forward", "sampler", "pooler:<task>", "drafts", "vision" or "graphs"
     size: int  # requests for the sampler and poolers, graphs for "graphs", otherwise tokens
     seconds: float
     peak_memory: int  # bytes: allocated on a GPU, resident on a CPU

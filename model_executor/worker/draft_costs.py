@@ -51,9 +51,10 @@ class DraftRehearsal:
         self._sampling = sampling or Sampling()
 
     def every_variant(self) -> None:
-        for shape in self._worker.graph_shapes.all():
-            if shape.width > 1:
-                self._step(self._chunks(shape.sequences), shape.width - 1)
+        with self._worker.without_graphs():
+            for shape in self._worker.graph_shapes.all():
+                if shape.width > 1:
+                    self._step(self._chunks(shape.sequences), shape.width - 1)
 
     def largest(self) -> None:
         drafts, sequences = max(self._worker.most_sequences.items(), key=lambda item: (item[0] + 1) * item[1])

@@ -65,6 +65,7 @@ class SpeculatingWorker(Worker):
         self._last_rows, self._following = ints(self.max_sequences + 1), ints(self.max_tokens)
         self._verified = False  # whether the last draw came from a step with drafts
         self._behind = 0  # the leading sequences of a step without drafts that may have accepted some before it
+        self._drafting: list[Request] = []  # those of a step with drafts, while rank 0 launches it
         self._step: Step | None = None  # the last one
 
     def modules(self) -> nn.Module:
@@ -104,11 +105,11 @@ class SpeculatingWorker(Worker):
     ) -> StepOutputs:
         """Each chunk has one row, and gets so many more. `verify` and `finish` must follow."""
         wide = [Chunk(chunk.sequence, chunk.start, chunk.end + drafts) for chunk in chunks]
-        shape = self.shape_of(wide, drafts + 1)
-        if self.graphs is not None:
-            self.capture(*self.graph_shapes.padded(shape) or shape)
-        self.drafter.prepare([chunk.sequence for chunk in chunks], self._verified)
-        return self.forward(wide, width=drafts + 1, rehearsal=rehearsal)
+        self._drafting = [chunk.sequence for chunk in chunks]
+        try:
+            return self.forward(wide, width=drafts + 1, rehearsal=rehearsal)
+        finally:
+            self._drafting = []
 
     def shares_prefix(self, chunks: Sequence[Chunk[Request]]) -> bool:
         """Whether a step without drafts would read a long prefix once for many of these one-row chunks."""
@@ -161,6 +162,7 @@ class SpeculatingWorker(Worker):
     def run(self, step: Step, fill: Callable[[Tensor, Tensor | None], None] | None = None) -> StepOutputs:
         self._step = step
         if step.shape.width > 1:
+            self.drafter.prepare(self._drafting, self._verified)
             self.link.share(self.inputs.leading(step.used))
             self._launch("_propose", step)
         elif self._behind:

@@ -90,7 +90,7 @@ class Warmup:
             else:
                 self.pooler_run(worker.max_sequences, task)
         if isinstance(worker, SpeculatingWorker) and self._on_gpu:
-            rehearsal = DraftRehearsal(worker, replace(_COSTLIEST, logprobs=worker.model.config.vocab_size))
+            rehearsal = DraftRehearsal(worker, replace(_COSTLIEST, logprobs=1))
             self._measure("drafts", worker.max_sequences, rehearsal.largest, "max_num_seqs")
         if self._processor is not None:
             self._vision_run(self._processor)

@@ -20,7 +20,10 @@ LAYOUTS = {
 
 
 def save(family, folder):
-    model = (tiny_delta if family in tiny_delta.FAMILIES else tiny).build(family)
+    if family in tiny_delta.FAMILIES:  # transformers takes the head's kind of norm from the last layer.
+        model = tiny_delta.build(family, layer_types=["linear_attention", "full_attention", "full_attention"])
+    else:
+        model = tiny.build(family)
     model.save_pretrained(folder)
     add_head(family, folder)
     return folder

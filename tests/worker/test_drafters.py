@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from model_executor import CheckpointError, ConfigError, SamplingParams
 from model_executor.api.plan import make_plan
 from model_executor.config.settings import Settings
+from tests.models.test_qwen3_5 import MIXED
 from tests.support import eagle3_maker, tiny, tiny_delta, tiny_mtp, tiny_qwen_vl
 from tests.support.caches import with_graphs
 from tests.support.speculating import assert_like_plain, assert_same, drafter_of
@@ -91,7 +92,7 @@ def test_graphs_draft_as_plain_steps_do(pairs, start, device, name):
     model, speculation = pairs(name)
     settings = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 32}
     prompts = [token_ids(length) for length in (3, 40, 9, 1, 17)]
-    params = SamplingParams(**HOT.given() | {"max_new_tokens": 12})
+    params = [SamplingParams(**HOT.given() | {"max_new_tokens": 12, "seed": seed}) for seed in range(5)]
     expected = start(model, speculation=speculation | {"tokens": 2}, **settings).generate(prompts, params)
     runner = start(model, device=device, speculation=speculation | {"tokens": 2}, **settings)
     with_graphs(runner)
@@ -132,7 +133,8 @@ def test_a_head_goes_on_after_a_rest(pairs, start, device, monkeypatch):
 def test_a_head_drafts_after_an_image(tmp_path, start):
     tiny_delta.build_with_tower("qwen3.5").save_pretrained(tmp_path)
     tiny_mtp.add_head("qwen3.5", tmp_path)
-    prompts = [tiny_qwen_vl.prompt(3, (1, 4, 6), 5)]
+    tiny_qwen_vl.save_processor(tmp_path)
+    prompts = [MIXED]
     results = start(tmp_path, speculation="mtp").generate(prompts, HOT)
     assert_same(results, start(tmp_path).generate(prompts, HOT))
     assert results[0].accepted_tokens > 3

@@ -28,9 +28,10 @@ class ModelDrafter(DrawingDrafter):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        given, dtype = source.settings, source.model.embed_tokens.weight.dtype
+        given, dtype = source.settings, str(source.model.embed_tokens.weight.dtype)
         self._settings = Settings(given.speculation["model"], dtype=dtype, weights=given.weights, plugins=given.plugins)
         self._checkpoint = Checkpoint.of(self._settings)
+        self._checkpoint.refuse_adapters(self._settings, "speculation.model")
         self.model = build_model(self._settings, self._checkpoint)
         if problem := self._misfit(source) or self._other_tokens(source):
             raise ConfigError(f"The draft model {self._settings.model} does not fit {given.model}: {problem}.")
@@ -47,7 +48,7 @@ class ModelDrafter(DrawingDrafter):
 
     def _other_tokens(self, source: Source) -> str | None:
         """Sizes of one family pad their tables differently, and may add special tokens, so the tokenizers decide."""
-        own, theirs = load_tokenizer(self._checkpoint.folder), load_tokenizer(source.checkpoint.folder)
+        own, theirs = (load_tokenizer(each.tokenizer_folder) for each in (self._checkpoint, source.checkpoint))
         if own is None or theirs is None:
             sizes = self.model.config.vocab_size, source.model.config.vocab_size
             return None if sizes[0] == sizes[1] else "it has {} tokens, not {}".format(*sizes)

@@ -44,7 +44,7 @@ class DrawingDrafter(Drafter):
         keys = step.lengths(row).long().mul_(_SIGNED_KEY_STEP).add_(options.view(torch.int64)[:, 0])
         tokens = draw(logits, torch.cat([keys.view(torch.int32).view(-1, 2), options[:, 2:-1]], 1), self._no_tables)
         step.target.link.share(tokens)  # Only rank 0 has the options.
-        return tokens.clamp_(min=0)
+        return tokens.clamp_(0, self.vocab_size - 1)
 
 
 def _as_rows(options: list[bytes]) -> np.ndarray:
