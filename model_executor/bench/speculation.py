@@ -37,7 +37,9 @@ _CODE = '''def summarize(records, limit):
     for user, count in ranked[:limit]:
         result.append({"user": user, "count": count, "share": count / len(records)})
     return result'''
-_REWRITE = f"Rewrite this code, and rename the function to busiest_users. Change nothing else.\n\n```python\n{_CODE}\n```"
+_REWRITE = (
+    f"Rewrite this code, and rename the function to busiest_users. Change nothing else.\n\n```python\n{_CODE}\n```"
+)
 
 
 class DraftTally:

@@ -27,7 +27,15 @@ from model_executor.bench.speculation import DraftTally, time_speculation
 from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, send, time_workload
 from model_executor.bench.training import time_training
-from model_executor.bench.workloads import OVER_HTTP, SESSIONS, SPECULATING, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS, requests
+from model_executor.bench.workloads import (
+    OVER_HTTP,
+    SESSIONS,
+    SPECULATING,
+    WITH_ADAPTERS,
+    WITH_TOOLS,
+    WORKLOADS,
+    requests,
+)
 from model_executor.config.settings import Settings
 from model_executor.core.errors import ConfigError
 from model_executor.loaders.build import build_model, choose_device
