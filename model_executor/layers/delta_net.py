@@ -1,7 +1,7 @@
 """The gated delta net: attention's stand-in, which keeps a memory of one size however long the sequence is."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from model_executor.core.batch import Batch
 from model_executor.core.cache_spec import State
@@ -79,17 +79,18 @@ class GatedDeltaNet(Layer):
         ba = self.low_ranks["ba"].linear(x, self.ba) if self.low_ranks else product(x, self.ba)
         ba = ba.view(x.shape[0], self.key_heads, -1)
         if batch.sequences.width > 1:
-            return self.out_proj(try_rows(qkvz, ba, *self._operands(batch), self._aside).flatten(1))
+            aside = self._qkvz_aside, self._ba_aside
+            return self.out_proj(try_rows(qkvz, ba, *self._operands(batch), aside).flatten(1))
         return self.out_proj(delta_net(qkvz, ba, *self._operands(batch), batch.sequences).flatten(1))
 
     def allow_drafts(self, rows: int) -> None:
         """A step with drafts, of up to so many rows, leaves the states as they are until `keep_rows`."""
         sizes = self.qkvz_proj.weight.shape[0], len(self.ba)
         qkvz, ba = (self.ba.new_zeros(rows, self.key_heads, size // self.key_heads) for size in sizes)
-        self._aside = qkvz, ba
+        self._qkvz_aside, self._ba_aside = (nn.Buffer(rows, persistent=False) for rows in (qkvz, ba))
 
     def keep_rows(self, batch: Batch, accepted: Tensor) -> None:
-        qkvz, ba = (rows[: len(accepted) * batch.sequences.width] for rows in self._aside)
+        qkvz, ba = (rows[: len(accepted) * batch.sequences.width] for rows in (self._qkvz_aside, self._ba_aside))
         keep_rows(qkvz, ba, *self._operands(batch), accepted)
 
     def _operands(self, batch: Batch) -> tuple[DeltaWeights, DeltaStates]:

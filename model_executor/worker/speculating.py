@@ -71,6 +71,10 @@ class SpeculatingWorker(Worker):
     def modules(self) -> nn.Module:
         return nn.ModuleDict({"model": self.model, "drafter": self.drafter})
 
+    def step_buffers(self) -> list[Tensor]:
+        own = (buffer for module in (self.drafter, *self._stateful_layers) for buffer in module.buffers())
+        return [*super().step_buffers(), *own]
+
     def _sequences_by_drafts(self, tokens: int | None) -> dict[int, int]:
         most = tokens or (_AUTO_TOKENS if self.adapts else self.drafter.usual_tokens)
         counts = [count for count in (1, 2, 4, 8) if count < most and self.adapts]
@@ -141,7 +145,7 @@ class SpeculatingWorker(Worker):
             return
         elif not resting:
             self._send_following(chunks, draw)
-        task = "_rest" if resting and not isinstance(draw, Verdict) else "_follow"
+        task = "rest" if resting and not isinstance(draw, Verdict) else "follow"
         with self.link.together("finish_step", task):
             self.finish_step(task)
 
@@ -164,14 +168,14 @@ class SpeculatingWorker(Worker):
         if step.shape.width > 1:
             self.drafter.prepare(self._drafting, self._verified)
             self.link.share(self.inputs.leading(step.used))
-            self._launch("_propose", step)
+            self._launch("propose", step)
         elif self._behind:
             self.inputs.catch_up(step.shape, self._behind, self._accepted)
         return super().run(step, fill)
 
     def finish_step(self, task: str) -> None:
         assert self._step is not None
-        if task == "_follow":
+        if task == "follow":
             for tensor in (self._accepted, self._last_rows, self._following[: self._step.shape.rows]):
                 self.link.share(tensor)
         self._launch(task, self._step)
@@ -181,35 +185,36 @@ class SpeculatingWorker(Worker):
             assert self.graphs is not None
             self.graphs.replay((task, step.shape))
         else:
-            getattr(self, task)(step.shape)
+            self._do(task, step.shape, step.host_lengths)
+
+    def _do(self, task: str, shape: StepShape, host_lengths: Sequence[int] = ()) -> None:
+        work = {"propose": self._propose, "follow": self._follow, "rest": self._rest}[task]
+        work(shape, self.inputs.batch(shape, self.storage.layer_tensors, None, host_lengths))
 
     def _capture(self, graphs: Graphs, shape: StepShape) -> None:
         def capture(task: str) -> None:
-            graphs.capture((task, shape), partial(getattr(self, task), shape))
+            graphs.capture((task, shape), partial(self._do, task, shape))
 
         if shape.width > 1:
             self.drafter.prepare([], False)
-            capture("_propose")
+            capture("propose")
         super()._capture(graphs, shape)
         if self._drafting_layers or (self._stateful_layers and shape.width > 1):
-            capture("_follow")
+            capture("follow")
         if self._drafting_layers and self.adapts and shape.width == 1:
-            capture("_rest")
+            capture("rest")
 
-    def _batch(self, shape: StepShape) -> Batch:
-        return self.inputs.batch(shape, self.storage.layer_tensors, None, ())
-
-    def _propose(self, shape: StepShape) -> None:
+    def _propose(self, shape: StepShape, batch: Batch) -> None:
         inputs = self.inputs
         inputs.catch_up(shape, shape.sequences, self._accepted)
         tokens = dense(inputs.token_ids(shape)[:: shape.width])
-        drafts = self.drafter.propose(Drafting(self, self._batch(shape), tokens, inputs.origins(shape)))
+        drafts = self.drafter.propose(Drafting(self, batch, tokens, inputs.origins(shape)))
         ids = self._known(drafts)
         inputs.draft_ids(shape).copy_(ids)
         self._drafts[: shape.sequences, : shape.width - 1] = torch.where(ids == drafts, drafts, NO_DRAFT)
 
-    def _follow(self, shape: StepShape) -> None:
-        batch, count = self._batch(shape), shape.sequences
+    def _follow(self, shape: StepShape, batch: Batch) -> None:
+        count = shape.sequences
         if shape.width > 1:
             accepted = self._accepted[:count].clamp(max=shape.width - 1)  # Padding has the numbers of earlier steps.
             for layer in self._stateful_layers:
@@ -221,8 +226,7 @@ class SpeculatingWorker(Worker):
             following = self._known(self._following[: shape.rows])
             self.drafter.follow(Fed(self, batch, self.inputs.token_ids(shape), following, last_rows))
 
-    def _rest(self, shape: StepShape) -> None:
-        batch = self._batch(shape)
+    def _rest(self, shape: StepShape, batch: Batch) -> None:
         for layer in self._drafting_layers:
             for kind, tensors in batch.layer_tensors[layer]:
                 slots = batch.places[kind].slots.long()

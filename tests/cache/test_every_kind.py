@@ -163,7 +163,7 @@ def run_traffic(start, folder, seed, turns):
     draw, common = random.Random(seed), {"weights": "random", "dtype": "float32"}
     limits = {"kv_cache_tokens": draw.choice([208, 256, 600]), "max_num_batched_tokens": draw.choice([7, 32, 50, 300])}
     runner = enlarged(start(folder, **common, **limits, max_num_seqs=6, prefix_caching=seed % 4 < 3))
-    runner._parts.engine.worker.storage._block.fill_(255)
+    runner._parts.engine.worker.storage.block.fill_(255)
     if seed % 2:
         with_graphs(runner)
     traffic = Traffic(runner, enlarged(start(folder, **common)), seed)

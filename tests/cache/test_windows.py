@@ -27,7 +27,7 @@ def windowed(request, tmp_path):
 
 def poison_free_memory(runner):
     """Whatever a page held before, and whatever is behind a window, must not be read."""
-    runner._parts.engine.worker.storage._block.fill_(255)
+    runner._parts.engine.worker.storage.block.fill_(255)
 
 
 def test_chunks_hits_and_preemption(windowed, start, device):

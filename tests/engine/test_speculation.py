@@ -36,7 +36,7 @@ def run_traffic(start, model, method, seed, device="cpu", **sizes):
     limits = {"kv_cache_tokens": draw.choice([256, 2048]), "max_num_batched_tokens": draw.choice([24, 64])}
     speculation = {"method": method, "tokens": draw.choice([1, 3, 5])}
     runner = start(model, device=device, speculation=speculation, max_num_seqs=5, **limits)
-    block = runner._parts.engine.worker.storage._block
+    block = runner._parts.engine.worker.storage.block
     block[:, runner._parts.engine.worker.layout.slab_width :] = 255  # NaN
     if seed % 2:
         with_graphs(runner)

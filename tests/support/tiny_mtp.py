@@ -16,6 +16,8 @@ LAYOUTS = {
     "qwen3.5-moe": ("mtp.", _QWEN, 1),
     "qwen3-next": ("mtp.", _QWEN, 1),
     "glm4-moe": ("model.layers.", _GLM, 2),
+    "glm4-moe-lite": ("model.layers.", _GLM, 2),
+    "deepseek-v3": ("model.layers.", _GLM, 2),
 }
 
 

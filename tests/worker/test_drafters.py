@@ -86,7 +86,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(saved, start):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5-moe", pytest.param("eagle3", marks=slow), pytest.param("draft_model", marks=slow)]
+    "name", ["qwen3.5-moe", *(pytest.param(name, marks=slow) for name in ("glm4-moe-lite", "eagle3", "draft_model"))]
 )
 def test_graphs_draft_as_plain_steps_do(pairs, start, device, name):
     model, speculation = pairs(name)
@@ -105,7 +105,7 @@ def test_graphs_draft_as_plain_steps_do(pairs, start, device, name):
 
 @slow
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("name", ["ernie-moe", "qwen3.5-moe", "glm4-moe", "eagle3", "draft_model"])
+@pytest.mark.parametrize("name", ["ernie-moe", "qwen3.5-moe", "glm4-moe-lite", "eagle3", "draft_model"])
 def test_mixed_traffic_is_answered_as_without_drafts(pairs, start, name, seed):
     model, speculation = pairs(name)
     speculation |= {"tokens": 1 + seed} | ({"method": "auto"} if seed > 1 else {})
@@ -122,7 +122,7 @@ def test_a_head_goes_on_after_a_rest(pairs, start, device, monkeypatch):
     model = pairs("ernie-moe")[0]
     runner = start(model, device=device, speculation={"method": "auto", "tokens": 1}, max_num_seqs=2)
     engine, wanted = runner._parts.engine, iter([0] * 10 + [1] * 99)
-    engine.worker.storage._block[:, engine.worker.layout.slab_width :] = 255  # NaN
+    engine.worker.storage.block[:, engine.worker.layout.slab_width :] = 255  # NaN
     monkeypatch.setattr(engine.counts, "choose", lambda _: next(wanted))
     results = runner.generate([token_ids(5)], HOT)
     assert_same(results, start(model).generate([token_ids(5)], HOT))
@@ -160,6 +160,17 @@ def test_a_head_is_quantised_with_its_model(pairs, start):
     assert result.token_ids == start(model, quantization=quantization).generate([token_ids(9)], HOT)[0].token_ids
     assert result.accepted_tokens > 3
     assert torch.int8 in {weight.dtype for weight in drafter_of(runner).parameters()}
+
+
+@slow
+def test_a_head_drafts_after_a_sleep(pairs, start):
+    model, speculation = pairs("qwen3.5")
+    runner = start(model, speculation=speculation, prefix_caching=False)
+    before = runner.generate([token_ids(9)], HOT)
+    runner.sleep()
+    assert not any(tensor.untyped_storage().nbytes() for tensor in drafter_of(runner).parameters())
+    runner.wake()
+    assert runner.generate([token_ids(9)], HOT) == before and before[0].accepted_tokens
 
 
 def test_auto_takes_the_best_drafter_and_inspect_counts_it(pairs, saved):

@@ -102,7 +102,7 @@ class Drafter(nn.Module):
         """Read its weights."""
 
     def reserve(self, model: Model, limits: Limits) -> None:
-        """Make what it keeps between steps, on the model's device."""
+        """Make what it keeps between steps, on the model's device. A sleeping runner moves its buffers to the host."""
 
     def prepare(self, requests: Sequence[Request], continued: bool) -> None:
         """On the host, before `propose`. `continued` says that the last draw came from a step with drafts.

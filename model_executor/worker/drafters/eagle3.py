@@ -80,8 +80,9 @@ class Eagle3Drafter(HeadDrafter):
 
     def reserve(self, model: Model, limits: Limits) -> None:
         super().reserve(model, limits)
-        self._streams = model.embed_tokens.weight.new_zeros(limits.rows, len(self.head.taps), self.head.target_size)
-        for tap, kept in zip(self.head.taps, self._streams.unbind(1), strict=True):
+        streams = model.embed_tokens.weight.new_zeros(limits.rows, len(self.head.taps), self.head.target_size)
+        self._streams = nn.Buffer(streams, persistent=False)
+        for tap, kept in zip(self.head.taps, streams.unbind(1), strict=True):
             model.layers[tap].register_forward_pre_hook(partial(_keep_stream, kept, model.config.residual_scale))
 
     @property

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from model_executor.core.batch import Batch
 from model_executor.core.errors import ConfigError
 from model_executor.core.registry import register_drafter
-from model_executor.loaders.load import randomize_weights
+from model_executor.loaders.load import derive_weights, randomize_weights
 from model_executor.loaders.mtp import fill_head, find_head, lay_out_head
 from model_executor.loaders.tensors import StateDictSource
 from model_executor.models import Model
@@ -39,10 +39,12 @@ class MTPDrafter(HeadDrafter):
         else:
             stored = checkpoint.tensors() if state_dict is None else StateDictSource(state_dict)
             fill_head(self.head, model, checkpoint, stored, device)
+        derive_weights(self.head)
 
     def reserve(self, model: Model, limits: Limits) -> None:
         super().reserve(model, limits)
-        self._hidden = hidden = model.embed_tokens.weight.new_zeros(limits.rows, self.state_size)
+        hidden = model.embed_tokens.weight.new_zeros(limits.rows, self.state_size)
+        self._hidden = nn.Buffer(hidden, persistent=False)
 
         def keep(_model: Model, _inputs: object, rows: Tensor) -> None:
             hidden[: len(rows)] = rows

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from model_executor.config.settings import MOST_DRAFTS
 from model_executor.core.registry import register_drafter
@@ -33,7 +33,7 @@ class NgramDrafter(Drafter):
     def reserve(self, model: Model, limits: Limits) -> None:
         device = model.embed_tokens.weight.device
         shape = limits.sequences + 1, limits.length + MOST_DRAFTS  # Row 0 is for padding.
-        self._histories = torch.empty(shape, dtype=torch.int32, device=device)
+        self._histories = nn.Buffer(torch.empty(shape, dtype=torch.int32, device=device), persistent=False)
         self._rows = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
         self._seats: WeakKeyDictionary[Request, _Seat] = WeakKeyDictionary()
 
