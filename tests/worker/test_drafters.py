@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from model_executor import CheckpointError, ConfigError, SamplingParams
 from model_executor.api.plan import make_plan
 from model_executor.config.settings import Settings
+from tests.loaders.test_quantization_checkpoints import CONFIGS, as_fp8
 from tests.models.test_qwen3_5 import MIXED
 from tests.support import eagle3_maker, tiny, tiny_delta, tiny_mtp, tiny_qwen_vl
 from tests.support.caches import with_graphs
@@ -160,6 +161,25 @@ def test_a_head_is_quantised_with_its_model(pairs, start):
     assert result.token_ids == start(model, quantization=quantization).generate([token_ids(9)], HOT)[0].token_ids
     assert result.accepted_tokens > 3
     assert torch.int8 in {weight.dtype for weight in drafter_of(runner).parameters()}
+
+
+@slow
+def test_a_head_in_block_fp8_drafts_as_its_unpacked_copy(saved, start, tmp_path, monkeypatch):
+    """As in DeepSeek's files, `eh_proj` is not quantised."""
+    tiny_mtp.add_head("deepseek-v3", copy_of(saved("deepseek-v3")[0], tmp_path / "plain"))
+    plain, generator = load_file(tmp_path / "plain/model.safetensors"), torch.Generator().manual_seed(0)
+    stored = dict(plain)
+    for key in [key for key in plain if "_proj" in key and "eh_proj" not in key]:
+        tensors, plain[key] = as_fp8(key.removesuffix(".weight"), plain[key].shape, generator)
+        stored |= tensors
+    packed = copy_of(tmp_path / "plain", tmp_path / "packed", quantization_config=CONFIGS["fp8"])
+    save_file(plain, tmp_path / "plain/model.safetensors")
+    save_file(stored, packed / "model.safetensors")
+    runners = [start(folder, speculation="mtp") for folder in (packed, tmp_path / "plain")]
+    assert torch.float8_e4m3fn in {weight.dtype for weight in drafter_of(runners[0]).parameters()}
+    torch.testing.assert_close(
+        *(drafted_logits(each, token_ids(9), monkeypatch) for each in runners), rtol=0, atol=1e-4
+    )
 
 
 @slow
