@@ -60,12 +60,13 @@ def table_key(operation: str, *shape: int) -> str:
 
 def hopper_attends(card: Card, itemsize: int, head_dim: int) -> bool:
     """Whether `kernels.hopper` takes the prompts' rows. Its tiles are fixed."""
-    return card.warp_groups and itemsize == 2 and head_dim in (64, 128, 256)
+    return card.warp_groups and itemsize == 2 and head_dim in (64, 128, 256, 512)
 
 
 def hopper_multiplies(card: Card, itemsize: int, load: float, outputs: int, inputs: int) -> bool:
     """Whether `kernels.hopper` takes plain matrices that each meet `load` rows. Its tiles are fixed."""
-    return card.warp_groups and itemsize == 2 and load >= 128 and outputs % 256 == 0 and inputs % 64 == 0
+    fills_tiles = outputs % 256 == 0 or (outputs % 64 == 0 and outputs > 1024)  # The last may be partly empty.
+    return card.warp_groups and itemsize == 2 and load >= 128 and fills_tiles and inputs % 64 == 0
 
 
 def hopper_unpacks(card: Card, itemsize: int, rows: int, group: int | None, outputs: int, inputs: int) -> bool:

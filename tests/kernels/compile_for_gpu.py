@@ -195,7 +195,7 @@ def launch_hybrid(dtype):
 
 
 def launch_gemma4(dtype, cache_dtype):
-    """Gemma 4 26B's attention with heads of 256 and of 512, and its norms."""
+    """Gemma 4 26B's attention with heads of 256 and of 512, its experts and its norms."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -212,6 +212,10 @@ def launch_gemma4(dtype, cache_dtype):
         attention.store_and_attend.triton(qkv, 16, *turning, kept, steps[0], scoring)
         for sequences in steps[1:]:
             attention.paged_attention.triton(qkv[:, :16], kept, sequences, scoring)
+    if dtype == torch.bfloat16:  # Their width fills no whole number of tiles.
+        rows, gate = empty(8192, 2816), routing.Gate(empty(128, 2816).float(), None)
+        bank = Bank(empty(128, 1408, 2816), empty(128, 2816, 704), 0, Activation("gelu_pytorch_tanh"))
+        experts.fused_experts.triton(rows, routing.route.triton(rows, [gate], None, routing.Rule(8, 0, 0.0)), [bank])
     sandwich.before_mlps.triton(x, x, weight, weight, sandwich.ExpertInputs(weight, weight), 1e-6)
     sandwich.after_mlps.triton(x, x, weight, empty(1), sandwich.ExpertOutput(x, weight, weight), 1e-6)
 

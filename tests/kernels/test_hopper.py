@@ -34,6 +34,7 @@ def no_general_kernels(on, monkeypatch):
         (10, 2, 256, None, True),
         (2, 2, 256, 7, False),
         (14, 2, 64, 200, True),
+        (16, 2, 512, None, False),
     ],
 )
 def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim, window, sinks):
@@ -48,7 +49,7 @@ def test_prompts_of_random_lengths(on, heads, kv_heads, head_dim, window, sinks)
         on.assert_close(attention.paged_attention.triton(*arguments), attention.paged_attention.reference(*arguments))
 
 
-@pytest.mark.parametrize("shapes", [[(6, 384)], [(5, 128), (3, 640)]], ids=["text", "multimodal"])
+@pytest.mark.parametrize("shapes", [[(6, 704)], [(5, 128), (3, 640)]], ids=["text", "multimodal"])
 def test_experts_with_uneven_and_empty_loads(on, shapes):
     (gates, banks), rule = layer(on, 256, shapes, shared=1), Rule(2, 1, 1e-12)
     gates[0].bias[0, :3] += torch.tensor([-2, 2, -0.2], device=on.device)
@@ -70,12 +71,12 @@ def test_dense_swiglu(on, rows, width, inputs):
 
 @pytest.mark.parametrize(("activation", "biased"), [(CLAMPED, True), (TANH_GELU, False)], ids=["clamped", "tanh-gelu"])
 def test_experts_with_options(on, activation, biased):
-    """Both products have several tiles of columns, so a bias that is taken from the wrong one shows."""
-    gates, [bank] = layer(on, 512, [(6, 384)])
+    """Both products have several tiles of columns, the last partly empty, so a bias from the wrong one shows."""
+    gates, [bank] = layer(on, 1088, [(6, 704)])
     banks = [with_options(on, bank, activation, biased)]
     gates[0].bias[0, :3] += torch.tensor([-2, 2, -0.2], device=on.device)
     for tokens in (257, 3001):
-        x = on.randn(tokens, 512)
+        x = on.randn(tokens, 1088)
         routes = route.triton(x, gates, None, Rule(2, 0, 1e-12))
         on.assert_close(experts.fused_experts.triton(x, routes, banks), exact(x, routes, banks))
 

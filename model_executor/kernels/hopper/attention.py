@@ -1,4 +1,7 @@
-"""Causal attention of prompts' rows over the paged cache. Tiles are packed and numbered as in `kernels.attention`."""
+"""Causal attention of prompts' rows over the paged cache. Tiles are packed and numbered as in `kernels.attention`.
+
+A head of 512 is taken in two parts. Each tile then comes twice, with all of the keys' columns and half of the values'.
+"""
 
 from __future__ import annotations
 
@@ -62,11 +65,13 @@ def _attention_kernel(
     Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
     WINDOW: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    N: gl.constexpr = 128 if DIM <= 128 else 64  # keys in a block
-    STAGES: gl.constexpr = 2**16 // (N * DIM)
+    PARTS: gl.constexpr = 1 if DIM <= 256 else 2
+    N: gl.constexpr = 128 if DIM <= 128 else 64 // PARTS  # keys in a block
+    STAGES: gl.constexpr = 2**16 // (N * DIM) if PARTS == 1 else 6
     TILES: gl.constexpr = 2 if DIM <= 128 else 1  # whose queries are held at a time
-    queries = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [TILES * WORKERS, ROWS, DIM], operand_layout(2))
-    blocks = gl.allocate_shared_memory(q_ptr.dtype.element_ty, [STAGES, N, DIM], operand_layout(2))  # keys, values, ...
+    dtype: gl.constexpr = q_ptr.dtype.element_ty
+    queries = gl.allocate_shared_memory(dtype, [TILES * WORKERS * PARTS, ROWS, DIM // PARTS], operand_layout(2))
+    blocks = gl.allocate_shared_memory(dtype, [STAGES, N, DIM // PARTS], operand_layout(2))  # keys, values, ...
     rings = new_orders(), new_ring(TILES, THREADS), queries, new_ring(STAGES, THREADS), blocks
     baton = new_barriers(WORKERS, 1)  # The workers use the tensor cores by turns.
     sources = q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr
@@ -75,9 +80,9 @@ def _attention_kernel(
         decodes, count = gl.load(counts_ptr), gl.load(counts_ptr + 1)
         tiles = (gl.load(starts_ptr + count) - decodes) * GROUP // (WORKERS * ROWS) + count - decodes
     gl.warp_specialize([
-        (_work, (rings, baton, sinks_ptr, out_ptr, scale, 0, KV_HEADS, GROUP, WINDOW)),
-        (_work, (rings, baton, sinks_ptr, out_ptr, scale, 1, KV_HEADS, GROUP, WINDOW)),
-        (_load, (rings, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE, WINDOW)),
+        (_work, (rings, baton, sinks_ptr, out_ptr, scale, 0, KV_HEADS, GROUP, WINDOW, PARTS)),
+        (_work, (rings, baton, sinks_ptr, out_ptr, scale, 1, KV_HEADS, GROUP, WINDOW, PARTS)),
+        (_load, (rings, sources, decodes, count, tiles, Q_STRIDE, KV_HEADS, GROUP, PAGE, WINDOW, PARTS)),
     ], [4, 4], REGISTERS)  # fmt: skip
     let_next_start(OVERLAP)
 
@@ -86,11 +91,12 @@ def _attention_kernel(
 def _load(
     rings: gl.tuple, sources: gl.tuple, decodes: gl.tensor, count: gl.tensor, tiles: gl.tensor,
     Q_STRIDE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> None:  # fmt: skip
     orders, query_ring, queries, ring, blocks = rings
     q_ptr, keys_ptr, values_ptr, tickets_ptr, starts_ptr, lengths_ptr, page_starts_ptr, pages_ptr = sources
     N: gl.constexpr = blocks.shape[1]
-    DIM: gl.constexpr = blocks.shape[2]
+    DIM: gl.constexpr = blocks.shape[2]  # of one part
     RUN: gl.constexpr = N * DIM // 8 // THREADS  # A thread copies from so many keys in a row, which share a page.
     query_layout: gl.constexpr = row_layout(1, DIM)
     layout: gl.constexpr = row_layout(RUN, DIM)
@@ -99,8 +105,8 @@ def _load(
     in_run = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(2, runs)))
 
     ticket, sent, turn = gl.program_id(0), 0, 0
-    while ticket < tiles * KV_HEADS:
-        kv_head, tile = ticket % KV_HEADS, tiles - 1 - ticket // KV_HEADS
+    while ticket < tiles * KV_HEADS * PARTS:
+        own, kv_head, tile = ticket % PARTS, ticket // PARTS % KV_HEADS, tiles - 1 - ticket // (KV_HEADS * PARTS)
         sequence, start, rows, first = find_tile(tile, starts_ptr, decodes, count, GROUP, WORKERS * ROWS)
         if first < rows * GROUP:
             length, pages = gl.load(lengths_ptr + sequence), pages_ptr + gl.load(page_starts_ptr + sequence)
@@ -109,33 +115,36 @@ def _load(
             if WINDOW is not None:
                 oldest = gl.maximum(length - rows + first // GROUP + 1 - WINDOW, 0)
                 base = oldest // PAGE * PAGE
-            send_order(orders, sent, (gl.cdiv(high - base, N), start, rows, first, length - rows - base, kv_head))
+            send_order(orders, sent, (gl.cdiv(high - base, N), start, rows, first, length - rows - base, kv_head, own))
             stage = claim(query_ring, sent)
             for worker in range(WORKERS):
                 packed = first + worker * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, query_layout))
-                row = (start + packed // GROUP).to(gl.int64) * Q_STRIDE + (kv_head * GROUP + packed % GROUP) * DIM
+                head = kv_head * GROUP + packed % GROUP
+                row = (start + packed // GROUP).to(gl.int64) * Q_STRIDE + head * (PARTS * DIM)
                 pointers = q_ptr + row[:, None] + gl.arange(0, DIM, gl.SliceLayout(0, query_layout))[None, :]
-                copy_rows(queries.index(stage * WORKERS + worker), pointers, (packed < rows * GROUP)[:, None])
+                for part in range(PARTS):
+                    target = queries.index((stage * WORKERS + worker) * PARTS + part)
+                    copy_rows(target, pointers + part * DIM, (packed < rows * GROUP)[:, None])
             full_once_copied(query_ring, stage)
             for low in range(base, high, N):
                 page = gl.load(pages + low // PAGE + run // PAGE, run < high - low, 0)
                 slot = (page * PAGE + run % PAGE).to(gl.int64)[:, None] + in_run[None, :]
                 slot = gl.convert_layout(gl.reshape(slot, [N]), gl.SliceLayout(1, layout), assert_trivial=True)
-                column = kv_head * DIM + gl.arange(0, DIM, gl.SliceLayout(0, layout))
+                column = kv_head * (PARTS * DIM) + gl.arange(0, DIM, gl.SliceLayout(0, layout))
                 key = gl.arange(0, N, gl.SliceLayout(1, layout))[:, None]
                 inside = key < high - low  # Slots past the end may hold another request's NaN.
                 if WINDOW is not None:
                     inside &= key >= oldest - low  # So may those behind the window.
-                for half in range(2):
-                    source = (keys_ptr if half == 0 else values_ptr) + column[None, :]
-                    stage = claim(ring, turn + half)
-                    copy_rows(blocks.index(stage), source + slot[:, None] * (KV_HEADS * DIM), inside)
+                for part in range(PARTS + 1):
+                    source = (keys_ptr + part * DIM if part < PARTS else values_ptr + own * DIM) + column[None, :]
+                    stage = claim(ring, turn + part)
+                    copy_rows(blocks.index(stage), source + slot[:, None] * (KV_HEADS * PARTS * DIM), inside)
                     full_once_copied(ring, stage)
-                turn += 2
+                turn += PARTS + 1
             sent += 1
         ticket = next_ticket(tickets_ptr)
     send_order(orders, sent, (0,))  # no blocks: the end
-    hand_in(tickets_ptr, ticket, tiles * KV_HEADS)
+    hand_in(tickets_ptr, ticket, tiles * KV_HEADS * PARTS)
 
 
 @gluon.jit
@@ -156,15 +165,16 @@ def _weights(
 @gluon.jit
 def _work(
     rings: gl.tuple, baton: gl.tuple, sinks_ptr: gl.tensor, out_ptr: gl.tensor, scale: gl.tensor,
-    WORKER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
+    WORKER: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr, PARTS: gl.constexpr,
 ) -> None:  # fmt: skip
     orders, query_ring, queries, ring, blocks = rings
     N: gl.constexpr = blocks.shape[1]
     DIM: gl.constexpr = blocks.shape[2]
+    TURNS: gl.constexpr = PARTS + 1  # of a block: each part of its keys, and then its values
     by_row: gl.constexpr = gl.SliceLayout(1, product_layout(N))
     by_output_row: gl.constexpr = gl.SliceLayout(1, product_layout(DIM))
     as_operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(DIM), 2)
-    layout: gl.constexpr = row_layout(1, DIM)
+    layout: gl.constexpr = row_layout(1, DIM) if PARTS == 1 else product_layout(DIM)  # no room to change it
     nothing = gl.zeros([ROWS, N], gl.float32, product_layout(N))
 
     order, taken, turn, lap = next_order(orders, 0), 0, 0, 1 - WORKER
@@ -176,35 +186,45 @@ def _work(
         if WINDOW is not None:
             plain = 1
         query_stage, key_stage = take(query_ring, taken), take(ring, turn)
-        q = queries.index(query_stage * WORKERS + WORKER)
+        q = queries.index((query_stage * WORKERS + WORKER) * PARTS)
         score = warpgroup_mma(q, blocks.index(key_stage).permute((1, 0)), nothing, use_acc=False)
         release(ring, key_stage)
+        if PARTS == 2:
+            rest, rest_stage = queries.index((query_stage * WORKERS + WORKER) * PARTS + 1), take(ring, turn + 1)
+            score = warpgroup_mma(rest, blocks.index(rest_stage).permute((1, 0)), score)
+            release(ring, rest_stage)
         weight, top = _weights(score, gl.full([ROWS], _NO_SCORE, gl.float32, by_row), seen, scale, WINDOW, True)
         mass, total = gl.sum(weight, 1), gl.zeros([ROWS, DIM], gl.float32, product_layout(DIM))
         weights = gl.convert_layout(weight.to(q.dtype), as_operand)
         for EDGE in gl.static_range(0 if WINDOW is None else 1, 2):
             # The softmax of one block runs while the tensor cores multiply the block before it with its values.
             for block in range(plain if EDGE else 1, count if EDGE else plain):
-                key_stage, value_stage = take(ring, turn + 2 * block), take(ring, turn + 2 * block - 1)
+                key_stage, value_stage = take(ring, turn + TURNS * block), take(ring, turn + TURNS * block - 1)
+                if PARTS == 2:
+                    rest_stage = take(ring, turn + TURNS * block + 1)
                 mbarrier.wait(baton.index(WORKER), lap)
                 lap ^= 1
                 keys = blocks.index(key_stage).permute((1, 0))
                 scoring = warpgroup_mma(q, keys, nothing, use_acc=False, is_async=True)
+                if PARTS == 2:
+                    scoring = warpgroup_mma(rest, blocks.index(rest_stage).permute((1, 0)), scoring, is_async=True)
                 adding = warpgroup_mma(weights, blocks.index(value_stage), total, is_async=True)
                 mbarrier.arrive(baton.index(1 - WORKER))
                 score = warpgroup_mma_wait(1, deps=[scoring])
                 release(ring, key_stage)
+                if PARTS == 2:
+                    release(ring, rest_stage)
                 weight, new_top = _weights(score, top, seen - block * N, scale, WINDOW, EDGE)
                 decay = gl.exp2(top - new_top)
                 top, mass = new_top, mass * decay + gl.sum(weight, 1)
                 # This returns at once, but ends a basic block. Within one, ptxas moves the softmax behind the wait.
-                take(ring, turn + 2 * block - 1)
+                take(ring, turn + TURNS * block - 1)
                 total, weights, weight, mass = warpgroup_mma_wait(0, deps=[adding, weights, weight, mass])
                 release(ring, value_stage)
                 total *= gl.convert_layout(decay, by_output_row)[:, None]
                 weights = gl.convert_layout(weight.to(q.dtype), as_operand)
         release(query_ring, query_stage)
-        turn, taken = turn + 2 * count, taken + 1
+        turn, taken = turn + TURNS * count, taken + 1
         value_stage = take(ring, turn - 1)
         total = warpgroup_mma(weights, blocks.index(value_stage), total)
         release(ring, value_stage)
@@ -216,5 +236,6 @@ def _work(
         packed = first + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
         head = ((start + packed // GROUP).to(gl.int64) * KV_HEADS + field(order, 5)) * GROUP + packed % GROUP
         column = gl.arange(0, DIM, gl.SliceLayout(0, layout))
-        gl.store(out_ptr + head[:, None] * DIM + column[None, :], out, (packed < rows * GROUP)[:, None])
+        part = head if PARTS == 1 else head * PARTS + field(order, 6)
+        gl.store(out_ptr + part[:, None] * DIM + column[None, :], out, (packed < rows * GROUP)[:, None])
         order = next_order(orders, taken)

@@ -125,7 +125,7 @@ def _load(
     ticket, expert, sent, turn, tiles_before, rows_before = gl.program_id(0), gl.to_tensor(0), 0, 0, 0, 0
     for BANK in gl.static_range(1 if image is None else 2):
         bank = image if BANK else text
-        column_tiles, steps = bank.shape[1] // (N // HALVES), bank.shape[2] // K
+        column_tiles, steps = gl.cdiv(bank.shape[1], N // HALVES), bank.shape[2] // K
         for matrix in range(0, bank.shape[0], HALVES):
             count = tokens if counts_ptr is None else gl.load(counts_ptr + expert)
             row_tiles = gl.cdiv(count, WORKERS * ROWS)
@@ -188,17 +188,23 @@ def _load_bias(bias_ptr: gl.tensor, order: gl.tensor, HALVES: gl.constexpr, OUTP
     """For each of the tile's N columns, to the threads that hold its sums."""
     WIDTH: gl.constexpr = N // HALVES
     column = gl.arange(0, N, gl.SliceLayout(0, product_layout(N)))
-    first = field(order, 1) * (HALVES * OUTPUTS) + field(order, 5) * WIDTH
-    return gl.load(bias_ptr + first + (column // WIDTH * OUTPUTS + column % WIDTH))
+    first = field(order, 5) * WIDTH
+    pointers = bias_ptr + (field(order, 1) * (HALVES * OUTPUTS) + first) + (column // WIDTH * OUTPUTS + column % WIDTH)
+    return gl.load(pointers, column % WIDTH < OUTPUTS - first if OUTPUTS % WIDTH else None)
 
 
 @gluon.jit
-def _store(out_ptr: gl.tensor, row: gl.tensor, values: gl.tensor, INDEX: gl.constexpr, STRIDE: gl.constexpr) -> None:
-    """One piece of the values, to those rows that are not negative."""
+def _store(
+    out_ptr: gl.tensor, first: gl.tensor, row: gl.tensor, values: gl.tensor, INDEX: gl.constexpr, STRIDE: gl.constexpr
+) -> None:
+    """One piece of the values, whose columns start at `first`, to those rows that are not negative."""
     layout: gl.constexpr = row.type.layout.parent
     column = INDEX * _PIECE + gl.arange(0, _PIECE, gl.SliceLayout(0, layout))[None, :]
     piece = gl.convert_layout(_pieces(values)[INDEX], layout)
-    gl.store(out_ptr + row.to(gl.int64)[:, None] * STRIDE + column, piece, (row >= 0)[:, None])
+    live = row >= 0
+    if STRIDE % values.shape[1]:  # The last tile's last pieces lie past the row's end.
+        live &= first + INDEX * _PIECE < STRIDE
+    gl.store(out_ptr + first + row.to(gl.int64)[:, None] * STRIDE + column, piece, live[:, None])
 
 
 @gluon.jit
@@ -214,7 +220,7 @@ def _work(
     by_row: gl.constexpr = gl.SliceLayout(1, row_layout(1, _PIECE))
     nothing = gl.zeros([ROWS, N], gl.float32, product_layout(N))
     result = _result(nothing, blocks, (FUNCTION, ALPHA, LIMIT, UP_OFFSET))
-    row, target_ptr = gl.full([ROWS], -1, gl.int32, by_row), out_ptr
+    row, column_tile = gl.full([ROWS], -1, gl.int32, by_row), 0
     order, taken, turn = next_order(orders, 0), 0, 0
     while field(order, 0) > 0:
         steps, done, count = field(order, 0), field(order, 2) + WORKER * ROWS, field(order, 3)
@@ -229,7 +235,7 @@ def _work(
                 if step < PIECES:
                     for INDEX in gl.static_range(PIECES):
                         if step == gl.minimum(INDEX, steps - 1):
-                            _store(target_ptr, row, result, INDEX, OUT_STRIDE)
+                            _store(out_ptr, column_tile * (N // HALVES), row, result, INDEX, OUT_STRIDE)
                     if step == gl.minimum(PIECES, steps) - 1:
                         row = done + gl.arange(0, ROWS, by_row)
                         if HALVES == 1:  # The second product's rows go to visit order, the first one's to expert order.
@@ -243,11 +249,11 @@ def _work(
             if bias_ptr is not None:
                 total += bias.to(gl.float32)[None, :]
             result = _result(total, blocks, (FUNCTION, ALPHA, LIMIT, UP_OFFSET))
-            target_ptr = out_ptr + field(order, 5) * (N // HALVES)
+            column_tile = field(order, 5)
         else:  # An expert's last tile has no rows for this worker.
             for step in range(steps):
                 release(ring, take(ring, turn + step))
         turn, taken = turn + steps, taken + 1
         order = next_order(orders, taken)
     for LAST in gl.static_range(PIECES):
-        _store(target_ptr, row, result, LAST, OUT_STRIDE)
+        _store(out_ptr, column_tile * (N // HALVES), row, result, LAST, OUT_STRIDE)
