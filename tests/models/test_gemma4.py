@@ -23,7 +23,7 @@ from model_executor.testing import check_model
 from model_executor.weights.slots import slots_of
 from model_executor.weights.weight_map import LoadPlan
 from tests.core.test_registry import restored_registries  # noqa: F401
-from tests.support import tiny_gemma4
+from tests.support import adapters, tiny_gemma4
 from tests.support.exporting import answer, export, exported
 from tests.support.serving import ROOT
 from tests.support.tiny import token_ids
@@ -137,6 +137,19 @@ def test_two_ranks(moe, whole_experts, checkpoint, start):
     runner = start(folder, tensor_parallel=2, expert_parallel=whole_experts, max_num_batched_tokens=23)
     assert runner.model.layers[1].self_attn.heads == 2
     assert_matches(runner.generate(MIXED, SCORED)[0], reference, IMAGES)
+
+
+@pytest.mark.slow
+def test_an_adapter_and_drafts_after_images(checkpoint, start, tmp_path):
+    folder, reference = checkpoint()
+    merged = adapters.by_hand(reference, tmp_path, 4, [*adapters.ATTENTION, *adapters.MLP, "experts"])
+    runner = start(folder, adapters={"own": str(tmp_path)})
+    assert_matches(runner.generate(MIXED, replace(SCORED, adapter="own"))[0], merged, IMAGES)
+    runner = start(folder, speculation={"method": "ngram", "tokens": 3}, max_num_batched_tokens=23)
+    results = runner.generate([MIXED, MIXED], replace(PARAMS, temperature=0, max_new_tokens=30))
+    assert results[0].drafted_tokens
+    for result in results:
+        assert_matches(result, reference, IMAGES)
 
 
 def test_check(checkpoint):

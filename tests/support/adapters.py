@@ -45,7 +45,7 @@ def by_hand(base, folder, rank, targets, seed=0):
 
     for name, weight in merged.named_parameters():
         module, _, own = name.rpartition(".")
-        if weight.dim() == 3 and "experts" in targets:
+        if weight.dim() == 3 and own.endswith("_proj") and "experts" in targets:
             parts = ["gate_proj", "up_proj"] if own == "gate_up_proj" else [own]
             for index, expert in enumerate(weight):
                 for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
