@@ -153,7 +153,12 @@ def _assemble(
     phases.end("weights")
     warmup = Warmup(worker, processor, phases)
     adapters = AdapterControl(worker, warmup)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.cuda.device_of(model.embed_tokens.weight):
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device_of(model.embed_tokens.weight),
+        worker.link.compiling(),
+    ):
         if own_adapter is not None:
             adapters.add(None, own_adapter)
         for name, files in adapter_files.items():

@@ -31,6 +31,9 @@ class Group:
 
     def __init__(self, rank: int, size: int, device: torch.device, seconds: int) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timedelta(seconds=seconds)
+        #: Whether collectives may take as long as compiling does. The pulse finds a lost rank all the same, and ends
+        #: the followers, so they are always patient.
+        self.patient = True
         self._data: Any = None
         self._variables: dict[str, str] = {}
 
@@ -90,7 +93,8 @@ class Group:
         self, collective: Callable[..., Any], options: Any, *tensors: Any, timeout: timedelta | None = None
     ) -> None:
         # A synchronous NCCL call is a kernel on the current stream: the host does not wait, and a graph captures it.
-        options.asyncOp, options.timeout = False, timeout or self.timeout
+        options.asyncOp = False
+        options.timeout = timeout or (PATIENCE if self.patient else self.timeout)
         try:
             if (work := collective(*tensors, options)) is not None:
                 work.wait()

@@ -70,6 +70,14 @@ class LeadLink(GroupLink):
             self._group.announce(self._message)
             yield
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        self._group.patient = True
+        try:
+            yield
+        finally:
+            self._group.patient = False
+
     def least_memory(self, own: Memory) -> Memory:
         """On CPUs the ranks are taken to share one machine."""
         with self.together(MEASURE):

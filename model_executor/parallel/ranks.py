@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 import subprocess
 import tempfile
@@ -15,11 +16,13 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from model_executor.core.errors import ConfigError, RankError
+from model_executor.core.errors import ConfigError, RankError, printable
 from model_executor.core.interrupts import HeldInterrupt
 from model_executor.parallel.group import PATIENCE, BrokenLinkError, Group
 from model_executor.parallel.launch import WorkerSettings, device_of, start_worker, torchrun_store
 from model_executor.parallel.torchrun import Place
+
+logger = logging.getLogger(__name__)
 
 GO_ON, CLOSED, FAILED = range(3)  # rank 0's answers to a pulse
 _PULSE_SECONDS = 0.25
@@ -127,6 +130,7 @@ class Ranks:
         if not self._ending.is_set():
             self.failure = f"{cause.rstrip('.')}. All ranks are stopped: start the runner again."
             self._ending.set()
+            logger.error("%s", printable(self.failure))
         self._end_workers()
 
     def _end_workers(self) -> None:
@@ -162,7 +166,7 @@ class Ranks:
         with suppress(RuntimeError):  # After a device fault, the next step reports it.
             while calls and calls[0].done is not None and calls[0].done.query():
                 calls.popleft()
-        if not calls:
+        if not calls or self.group.patient:
             return False
         calls[0].first_in_line = since = calls[0].first_in_line or now
         return now - since > self.group.timeout.total_seconds()

@@ -24,6 +24,10 @@ class Link:
         """Within this block, the other ranks call the same method of their workers. Its arguments are plain data."""
         return _ALONE
 
+    def compiling(self) -> AbstractContextManager[object]:
+        """Within this block, a rank that is alive may take any time over a call."""
+        return _ALONE
+
     def share(self, tensor: Tensor) -> None:
         """Rank 0's values replace the others'."""
 
