@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from model_executor.api.runner import Runner
     from model_executor.server.hosting import serve
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncRunner",
     "CacheFullError",

@@ -54,6 +54,7 @@ class Client:
         self.spelling = parts.admission.spelling
         self.max_length = parts.admission.max_length  # of a prompt and its output together
         self.tasks = parts.engine.worker.model.tasks
+        self.labels = parts.pooling.labels
 
     @property
     def _parts(self) -> Parts:
@@ -137,6 +138,10 @@ class Client:
 
     def embedding_width(self, pooling: Pooling) -> int:
         return self._parts.pooling.width(pooling)
+
+    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> list[list[str]]:
+        """The first `most` tokens of each text, in pieces that can be pooled: alone, or each in a pair with a query."""
+        return self._parts.pooling.passages(texts, most, pooling, query)
 
     def poolings(
         self, prompts: Sequence[Any], options: Sequence[Pooling], *, query: str | None = None, salt: bytes = b""

@@ -33,9 +33,11 @@ class Observer:
     def first_token(self, seconds: float) -> None:
         """Since its job arrived."""
 
-    def generated(self, tokens: int) -> None: ...
+    def generated(self, tokens: int, seconds: float | None) -> None:
+        """Since the request's last tokens, if it has had any."""
 
-    def ended(self, feed: Feed, reason: FinishReason) -> None: ...
+    def ended(self, feed: Feed, reason: FinishReason, arrived: float) -> None:
+        """`arrived` is by `time.monotonic`."""
 
 
 @dataclass(slots=True)
@@ -43,6 +45,7 @@ class _Place:
     job: Job
     index: int  # of the request's feed
     counted: int = 0  # its tokens that the job and the observer know of
+    counted_at: float | None = None
 
 
 @dataclass(slots=True)
@@ -166,11 +169,8 @@ class Stepper:
         feed = job.feeds[place.index]
         ended = request.finish_reason is not None  # Read first: another thread may be stepping.
         new = request.generated - place.counted
-        if new and not place.counted:
-            self._observer.first_token(time.monotonic() - job.arrived)
-        place.counted += new
-        job.generated += new
-        self._observer.generated(new)
+        if new:
+            self._count(place, new)
         piece = feed.take() if job.stream or ended else None
         if piece is not None:
             self._deliveries[job].news.append((place.index, piece))
@@ -179,6 +179,15 @@ class Stepper:
                 self._faults = 0
         if job.max_unread is not None and job.generated - job.read > job.max_unread and not job.paused:
             self._hold_back(job)
+
+    def _count(self, place: _Place, tokens: int) -> None:
+        now = time.monotonic()
+        if place.counted_at is None:
+            self._observer.first_token(now - place.job.arrived)
+        self._observer.generated(tokens, None if place.counted_at is None else now - place.counted_at)
+        place.counted += tokens
+        place.counted_at = now
+        place.job.generated += tokens
 
     def _hold_back(self, job: Job) -> None:
         if not job.stream:
@@ -211,9 +220,9 @@ class Stepper:
             self._forget(feed, reason)
 
     def _forget(self, feed: Feed, reason: FinishReason) -> None:
-        del self._places[feed.request]
+        place = self._places.pop(feed.request)
         self._active.discard(feed.request)
-        self._observer.ended(feed, reason)
+        self._observer.ended(feed, reason, place.job.arrived)
 
     def _unfinished(self, job: Job) -> list[Feed]:
         return [feed for feed in job.feeds if feed.request in self._places]

@@ -80,6 +80,7 @@ class Request(CachedSequence):
     last_answer_save: bytes = b""  # the key of the states that were saved last within the answer
     tainted: bool = False  # Its pages may hold NaN, and no more are offered.
     cached_tokens: int | None = None  # None until it is first scheduled
+    started: float | None = None  # when that was, by `time.monotonic`
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 

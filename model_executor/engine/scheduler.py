@@ -4,6 +4,7 @@ There is no prefill or decode phase. A step closes the gap between each request'
 as the token budget goes, which covers decoding, chunked prefill and resuming after preemption alike.
 """
 
+import time
 from collections import OrderedDict
 
 from model_executor.cache.manager import CacheManager
@@ -126,6 +127,7 @@ class Scheduler:
                 self.prefixes.begin(request, each, (other for other in self.waiting if other not in self.running))
                 if request.cached_tokens is None:
                     request.cached_tokens = each.position
+                    request.started = time.monotonic()
                 return True
         if not self.running:
             self.starved = request

@@ -64,6 +64,21 @@ class Cutter:
         room = room_for_text(limit, start + len(ids) - end)
         return ids[:start] + self._keep(ids[start:end], room) + ids[end:]
 
+    def room_beside(self, query: str | None, limit: int) -> int:
+        """The tokens that are left for a text. A query that is cut leaves it half."""
+
+        def taken_by(first: str | None) -> int:
+            return self.length(dict(self.tokenize({0: ""}, first))[0])
+
+        room = room_for_text(limit, taken_by(None if query is None else ""))
+        return max(limit - taken_by(query), (room + 1) // 2)
+
+    def passages(self, text: str, most: int, size: int) -> list[str]:
+        """The text's first `most` tokens, `size` at a time."""
+        spans = self._backend.encode(text, add_special_tokens=False).offsets[:most]
+        groups = (spans[first : first + size] for first in range(0, len(spans), size))
+        return [text[group[0][0] : group[-1][1]] for group in groups] or [""]
+
     def _in_groups(self, texts: Mapping[int, str], prefix: str = "") -> Iterator[tuple[int, Tokenized]]:
         ends = dict(zip(texts, accumulate(map(len, texts.values())), strict=True))
         for _, members in groupby(texts, lambda index: ends[index] // _CHARACTERS_AT_ONCE):

@@ -64,6 +64,13 @@ class PoolingAdmission:
             return TemplateCutter(self._tokenizer, self._config, self._limit, self._template)
         return Cutter(self._tokenizer, self._config, self._limit)
 
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's, in the order of its outputs. Those without a name are called as in transformers."""
+        config = self._model.config
+        names = {int(index): str(name) for index, name in (config.raw.get("id2label") or {}).items()}
+        return [names.get(index, f"LABEL_{index}") for index in range(len(names) or config.get("num_labels", 2))]
+
     def task(self, given: str | None) -> str:
         task = given or self._usual_task
         require_task(self._model, task)
@@ -138,6 +145,15 @@ class PoolingAdmission:
             return request
 
         return admit_each(len(prompts), admit)
+
+    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> list[list[str]]:
+        cutter = self._cutter
+        if cutter is None:
+            raise RequestError("To split documents needs a fast tokenizer.")
+        for text in (query or "", *texts):
+            self._prompts.check_text(text, may_be_empty=True)
+        room = cutter.room_beside(query, pooling.cut_to or self._limit)
+        return [cutter.passages(text, most, room) for text in texts]
 
     def _cut_to(self, params: PoolingParams) -> int | None:
         count = params.truncate_prompt_tokens

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from model_executor.core.strict_json import to_json
 from model_executor.core.values import brief
+from model_executor.server.call_log import note_error
 from model_executor.server.options import ServerOptions, host_name
 from model_executor.server.protocol import ApiError, is_anthropics
 
@@ -65,12 +66,12 @@ class BrowserGuard:
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
             allow_private_network=True,
-            expose_headers=("retry-after",),
+            expose_headers=("retry-after", "x-request-id"),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = None if scope["path"] == "/health" else self._objection(Headers(scope=scope), scope["method"])
-        app = self._cors if error is None else error_response(error, scope["path"])
+        app = self._cors if error is None else error_response(error, scope)
         await app(scope, receive, send)
 
     def _objection(self, headers: Headers, method: str) -> ApiError | None:
@@ -100,6 +101,7 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def error_response(error: ApiError, path: str) -> Response:
-    body = error.anthropic_body() if is_anthropics(path) else error.body()
+def error_response(error: ApiError, scope: Scope) -> Response:
+    note_error(scope, error)
+    body = error.anthropic_body() if is_anthropics(scope["path"]) else error.body()
     return Response(to_json(body), error.status, _HEADERS.get(error.status), "application/json")

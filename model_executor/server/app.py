@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,14 +13,17 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from model_executor import __version__
 from model_executor.core.errors import RequestError
 from model_executor.core.strict_json import Json, to_json
 from model_executor.core.values import brief
 from model_executor.server import reference
 from model_executor.server.access import Keys, error_response
+from model_executor.server.call_log import call_counter
 from model_executor.server.calls import Call
 from model_executor.server.protocol import ApiError, api_error
 from model_executor.server.routes import POSTS
+from model_executor.server.tokenizing import describe_tokenizer
 
 if TYPE_CHECKING:
     from model_executor.server.service import Service
@@ -32,6 +34,7 @@ class Gate:
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
+        self.calls = call_counter()
         self.service: Service | None = None
 
     def loaded(self) -> Service:
@@ -69,22 +72,39 @@ def make_app(gate: Gate) -> Starlette:
     async def metrics(request: Request) -> Response:
         """Prometheus metrics."""
         # The experts that a prompt's tokens went to would confirm a guess at it.
-        text = await gate.loaded().scrape(with_experts=gate.keys.is_only_caller(request.headers))
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        with_experts = gate.keys.is_only_caller(request.headers)
+        text, media_type = await gate.loaded().scrape(request.headers.get("accept", ""), with_experts)
+        return Response(text, media_type=media_type)
+
+    async def version(request: Request) -> Response:
+        """The version of model-executor."""
+        gate.keys.caller(request.headers)
+        return _json({"version": __version__})
+
+    async def tokenizer_info(request: Request) -> Response:
+        """The tokenizer's class and special tokens, and the chat template in use."""
+        gate.keys.caller(request.headers)
+        return _json(describe_tokenizer(gate.healthy().model))
 
     async def models(request: Request) -> Response:
         """A list that holds the served model and its adapters."""
         gate.keys.caller(request.headers)
         served = gate.healthy().model
-        return _json({"object": "list", "data": [served.card(), *map(served.card, served.adapters())]})
+        return _json({"object": "list", "data": list(map(served.card, [*served.names, *served.adapters()]))})
 
     async def model(request: Request) -> Response:
         """The served model or the adapter that has this name."""
         gate.keys.caller(request.headers)
-        served = gate.healthy().model
-        return _json(served.card(served.adapter_named(request.path_params["name"])))
+        return _json(gate.healthy().model.card(request.path_params["name"]))
 
-    gets = {"/v1/models": models, "/v1/models/{name:path}": model, "/health": health, "/metrics": metrics}
+    gets = {
+        "/v1/models": models,
+        "/v1/models/{name:path}": model,
+        "/health": health,
+        "/metrics": metrics,
+        "/version": version,
+        "/tokenizer_info": tokenizer_info,
+    }
 
     @cache
     def document() -> Json:
@@ -114,4 +134,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.scope['path'])}.")
     elif not isinstance(error, RequestError):
         error = ApiError(500, "The server failed. Its log has the cause.")
-    return error_response(api_error(error), request.scope["path"])
+    return error_response(api_error(error), request.scope)

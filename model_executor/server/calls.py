@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -32,17 +33,18 @@ class ServedModel:
         self.client = client
         self.options = options
         self.load = load
-        self.name = options.served_model_name or client.settings.model
+        self.names = options.served_model_name or (client.settings.model,)
+        self.name = self.names[0]  # the one in answers
         self._created = int(time.time())
-        if self.name in client.adapters:
-            raise ConfigError(f"{self.name!r} names both the served model and an adapter. Rename one of them.")
+        for name in set(self.names).intersection(client.adapters):
+            raise ConfigError(f"{name!r} names both the served model and an adapter. Rename one of them.")
 
     def adapters(self) -> list[str]:
-        return [name for name in self.client.adapters if name != self.name]
+        return [name for name in self.client.adapters if name not in self.names]
 
     def adapter_named(self, name: str | None) -> str | None:
         """None for the model itself."""
-        if name in (None, self.name):
+        if name in (None, *self.names):
             return None
         if name not in (adapters := self.adapters()):
             others = f", and the adapters {brief(adapters)}" if adapters else ""
@@ -50,16 +52,19 @@ class ServedModel:
             raise ApiError(404, message, "model_not_found", "model")
         return name
 
-    def card(self, adapter: str | None = None) -> Json:
-        card = {"id": adapter or self.name, "object": "model", "created": self._created, "owned_by": "model-executor"}
-        return card | {"max_model_len": self.client.max_length} | ({"parent": self.name} if adapter else {})
+    def card(self, name: str) -> Json:
+        """Of the model under one of its names, or of an adapter."""
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "model-executor"}
+        parent = {"parent": self.name} if self.adapter_named(name) else {}
+        return card | {"max_model_len": self.client.max_length} | parent
 
 
-def _prompts(given: Any) -> list[str | list[int]]:
+def _prompts(given: Any, *, may_be_empty: bool = False) -> list[str | list[int]]:
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given if several else [given]
-    if len(prompts) > MAX_SEQUENCES or not all(map(_is_prompt, prompts)):
-        raise BadValue(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES} of either; none empty.")
+    if len(prompts) > MAX_SEQUENCES or not all(_is_prompt(each) or (may_be_empty and each == "") for each in prompts):
+        emptiness = "no list empty" if may_be_empty else "none empty"
+        raise BadValue(f"a string, a list of token ids, or a list of up to {MAX_SEQUENCES} of either; {emptiness}.")
     return prompts
 
 
@@ -73,7 +78,9 @@ def _salt(given: object) -> bytes:
     return sha256(given.encode(errors="surrogatepass")).digest()
 
 
-Prompts = Annotated[list[str | list[int]], checked(_prompts, str | list[int] | list[str] | list[list[int]])]
+_GIVEN_PROMPTS = str | list[int] | list[str] | list[list[int]]
+Prompts = Annotated[list[str | list[int]], checked(_prompts, _GIVEN_PROMPTS)]
+PromptsOrEmpty = Annotated[list[str | list[int]], checked(partial(_prompts, may_be_empty=True), _GIVEN_PROMPTS)]
 Label = Annotated[str | None, Field(description="For the caller's own books. It is not kept.")]
 
 

@@ -14,7 +14,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from model_executor.core.errors import ConfigError
+from model_executor import __version__
+from model_executor.core.errors import ConfigError, printable
 from model_executor.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Server:
 
         from model_executor.server.access import BrowserGuard, Keys
         from model_executor.server.app import Gate, make_app
+        from model_executor.server.call_log import CallLog
 
         self._options = options
         self._socket = _listen(options)
@@ -48,8 +50,9 @@ class Server:
         self.host, self.port = self._socket.getsockname()[:2]
         self.url = f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
         self._loopback = ipaddress.ip_address(self.host).is_loopback
+        app = make_app(self._gate)
         config = uvicorn.Config(
-            BrowserGuard(make_app(self._gate), options, self._loopback),
+            CallLog(BrowserGuard(app, options, self._loopback), app.routes, self._gate.calls),
             lifespan="off",
             ws="none",
             log_config=None,  # The process's logging is its owner's. Warnings reach stderr by default.
@@ -74,13 +77,23 @@ class Server:
         # A full collection over all that torch and transformers have imported would stall every stream for 0.3 s.
         gc.collect()
         gc.freeze()
-        self._gate.service = Service(runner.client, self._options)
+        self._gate.service = Service(runner.client, self._options, self._gate.calls)
+        table = runner.model.embed_tokens.weight
+        logger.info(
+            "model-executor %s serves %s on %s in %s, with a cache of %d tokens.",
+            __version__,
+            printable(self._gate.service.model.name),
+            table.device,
+            str(table.dtype).removeprefix("torch."),
+            runner.client.cache_tokens(),
+        )
 
     def serve(self, runner: Runner) -> None:
         """Returns after a signal, once running calls have finished. The deadline or a second one cuts them off."""
 
-        def stop(*_: object) -> None:
-            self._stop(0 if self._uvicorn.should_exit else self._options.shutdown_timeout)
+        def stop(number: int, _: object) -> None:
+            seconds = 0 if self._uvicorn.should_exit else self._options.shutdown_timeout
+            self._stop(seconds, signal.Signals(number).name)
 
         signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         handlers = {number: signal.signal(number, stop) for number in signals}
@@ -88,7 +101,7 @@ class Server:
             self.attach(runner)
             print(f"Serving {self._gate.loaded().model.name} at {self.url}/v1", file=sys.stderr, flush=True)
             if self._options.api_key is None and not self._loopback:
-                print("warning: there is no API key, so whoever can reach this address can use it.", file=sys.stderr)
+                logger.warning("There is no API key, so whoever can reach this address can use it.")
             while self._thread.is_alive():
                 self._thread.join(0.2)  # A signal that lands on another thread would not end a longer wait.
         finally:
@@ -96,10 +109,12 @@ class Server:
                 signal.signal(number, handler)
             self.close()
 
-    def _stop(self, seconds: float) -> None:
-        self._uvicorn.should_exit = True
+    def _stop(self, seconds: float, cause: str | None = None) -> None:
         loop = self._loop.result()
         with suppress(RuntimeError):  # The loop may have ended.
+            if cause is not None:  # On the loop, since a signal may have interrupted another line of the log.
+                loop.call_soon_threadsafe(logger.info, "%s: shutting down within %g s.", cause, seconds)
+            self._uvicorn.should_exit = True
             loop.call_soon_threadsafe(loop.call_later, seconds, self._hang_up)
 
     def _hang_up(self) -> None:
@@ -120,6 +135,7 @@ class Server:
         if service is not None:
             service.close()
             gc.unfreeze()
+            logger.info("The server has stopped.")
 
     def __enter__(self) -> Self:
         return self

@@ -83,7 +83,9 @@ class ServerOptions:
     api_key: Sequence[str] | None = option(_keys, None, f"A caller's key; may be repeated. Else ${KEY_VARIABLE}.")
     allow_host: Sequence[str] = option(_each(_own_host), (), "Clients may call the server this NAME; may be repeated.")
     allow_origin: Sequence[str] = option(_each(_origin), (), "Web pages of this ORIGIN may call; may be repeated.")
-    served_model_name: str | None = option(_word, None, "The model's name in the API, in place of the `model` setting.")
+    served_model_name: Sequence[str] = option(
+        _each(_word), (), "The model's names in the API. Else the `model` setting."
+    )
     max_queue: int = option(whole(0), 4096, "Sequences that may wait, beyond max_num_seqs. Then calls get 429.")
     max_queue_mb: float | None = option(
         number(0, above=True), None, "MiB that all calls may hold. Then they get 429. Default half of the free memory."

@@ -1,21 +1,22 @@
-"""/v1/embeddings and /v1/rerank."""
+"""/v1/embeddings, /pooling and /classify."""
 
 import base64
 import secrets
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, SkipValidation
 
 from model_executor.core.errors import PromptError
 from model_executor.core.params import PoolingParams
 from model_executor.core.results import Piece
 from model_executor.core.strict_json import Json
-from model_executor.core.values import BadValue
-from model_executor.server.calls import MAX_SEQUENCES, Body, Call, Prompts, ServedModel
-from model_executor.server.fields import checked, named, whole_number
+from model_executor.server.calls import Body, Call, PromptsOrEmpty, ServedModel
+from model_executor.server.fields import named
 from model_executor.server.load import TOKEN_BYTES
 from model_executor.server.protocol import ApiError
 
@@ -25,7 +26,7 @@ class PoolingBody(Body):
     truncate: SkipValidation[bool | None] = Field(None, description="Whether a long text is cut, or refused.")
     truncate_prompt_tokens: SkipValidation[int | None] = Field(None, description="Cut to so many; -1 is the limit.")
 
-    def params(self, task: str, **others: Any) -> PoolingParams:
+    def params(self, task: str | None, **others: Any) -> PoolingParams:
         return PoolingParams(task, truncate=self.truncate, truncate_prompt_tokens=self.truncate_prompt_tokens, **others)
 
 
@@ -34,11 +35,21 @@ class PoolingCall(Call):
         """Each prompt is given under its place in the body, which an error names."""
         options = [self.client.pooling(replace(params, adapter=self.adapter))] * len(prompts)
         try:
-            self.feeds = self.client.poolings(list(prompts.values()), options, query=query, salt=self.salt)
+            feeds = self.client.poolings(list(prompts.values()), options, query=query, salt=self.salt)
         except PromptError as error:
             place = list(prompts)[error.index]
             raise ApiError(400, f"{place}: {error.problem}", param=place) from None
-        self.reserve(TOKEN_BYTES * sum(feed.prompt_length for feed in self.feeds))
+        self.feeds += feeds
+        self.reserve(TOKEN_BYTES * sum(feed.prompt_length for feed in feeds))
+
+    def admit_input(self, body: "InputBody", params: PoolingParams) -> None:
+        self.check_sizes(body.input)
+        self.admit(placed("input", body.input), params)
+
+    def listing(self, id_prefix: str, entries: Iterable[Json]) -> Json:
+        data = ({"index": index, **entry} for index, entry in enumerate(entries))
+        head = {"id": f"{id_prefix}-{secrets.token_hex(12)}", "object": "list", "created": int(time.time())}
+        return {**head, "data": data, **self.envelope()}
 
     def envelope(self) -> Json:
         tokens = sum(feed.prompt_length for feed in self.feeds)
@@ -49,8 +60,11 @@ class PoolingCall(Call):
         return {"model": self.model_name, "usage": usage}
 
 
-class EmbeddingBody(PoolingBody):
-    input: Prompts
+class InputBody(PoolingBody):
+    input: PromptsOrEmpty
+
+
+class EmbeddingBody(InputBody):
     dimensions: SkipValidation[int | None] = None
     encoding_format: Annotated[str, named("float", "base64")] = "float"
 
@@ -63,72 +77,67 @@ class EmbeddingCall(PoolingCall):
     def __init__(self, model: ServedModel, body: EmbeddingBody, caller: bytes) -> None:
         super().__init__(model, body, caller)
         self._format = body.encoding_format
-        self.check_sizes(body.input)
-        self.admit(_placed("input", body.input), body.params("embed", dimensions=body.dimensions))
+        self.admit_input(body, body.params("embed", dimensions=body.dimensions))
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        return {"object": "list", "data": (self._entry(index) for index in range(len(self.feeds))), **self.envelope()}
-
-    def _entry(self, index: int) -> Json:
-        row = self.feeds[index].pooled().numpy().astype("<f4")
-        vector = row.tolist() if self._format == "float" else base64.b64encode(row.tobytes()).decode()
-        return {"object": "embedding", "index": index, "embedding": vector}
+        vectors = (_encoded(feed.pooled().numpy(), self._format) for feed in self.feeds)
+        return self.listing("embd", ({"object": "embedding", "embedding": vector} for vector in vectors))
 
 
-def _documents(given: Any) -> list[Any]:
-    entries = given if isinstance(given, list) else []
-    texts = [each.get("text") if isinstance(each, dict) else each for each in entries]
-    if not 0 < len(texts) <= MAX_SEQUENCES or not all(isinstance(text, str) for text in texts):
-        raise BadValue(f'a list of 1 to {MAX_SEQUENCES} texts, each a string or {{"text": ...}}.')
-    return texts
+Activation = Annotated[bool | None, Field(description="False gives logits, or vectors that are not normalised.")]
 
 
-class RerankBody(PoolingBody):
-    query: str
-    documents: Annotated[list[str], checked(_documents, list[str | Json])] = Field(
-        description='Each a string, or {"text": ...}.'
-    )
-    top_n: Annotated[int | None, whole_number(1)] = None
-    return_documents: bool = True
+class PoolBody(EmbeddingBody):
+    task: SkipValidation[str | None] = Field(None, description="By default, the one that the model was made for.")
+    use_activation: Activation = None
 
 
-class RerankCall(PoolingCall):
-    """The documents, best first: by a cross-encoder's score, or by the cosine of an embedder's vectors."""
+class PoolCall(PoolingCall):
+    """The outputs of any pooling task: a vector for each input, or a row for each of its tokens."""
 
-    body_type = RerankBody
+    body_type = PoolBody
 
-    def __init__(self, model: ServedModel, body: RerankBody, caller: bytes) -> None:
+    def __init__(self, model: ServedModel, body: PoolBody, caller: bytes) -> None:
         super().__init__(model, body, caller)
-        self._is_cross_encoder = "score" in self.client.tasks
-        if "classify" in self.client.tasks and not self._is_cross_encoder:
-            raise ApiError(
-                400,
-                f"/v1/rerank cannot use {model.name!r}: it is a classifier with several labels, and none of them is "
-                "known to mean relevance. Serve a cross-encoder with one label, or an embedder.",
-                param="model",
-            )
-        self._top = body.top_n
-        self._texts = body.documents if body.return_documents else None
-        self.check_sizes([body.query + max(body.documents, key=len)])
-        documents = _placed("documents", body.documents)
-        if self._is_cross_encoder:
-            self.admit(documents, body.params("score"), body.query)
-        else:
-            self.admit(documents | {"query": body.query}, body.params("embed", normalize=True))
+        self._format = body.encoding_format
+        params = body.params(body.task, dimensions=body.dimensions, normalize=body.use_activation)
+        self.admit_input(body, params)
+        pooling = self.client.pooling(params)
+        if pooling.per_token:
+            width = len(self.client.labels) if pooling.classifies else self.client.embedding_width(pooling)
+            self.reserve(4 * width * sum(feed.prompt_length for feed in self.feeds))
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        rows = np.stack([feed.pooled().numpy() for feed in self.feeds])
-        scores = (rows[:, 0] if self._is_cross_encoder else rows[:-1] @ rows[-1]).tolist()
-        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self._top]
-        results = [self._entry(index, scores[index]) for index in best]
-        return {"id": f"rerank-{secrets.token_hex(12)}", "results": results, **self.envelope()}
-
-    def _entry(self, index: int, score: float) -> Json:
-        entry: Json = {"index": index, "relevance_score": score}
-        if self._texts is not None:
-            entry["document"] = {"text": self._texts[index]}
-        return entry
+        outputs = (_encoded(feed.pooled().numpy(), self._format) for feed in self.feeds)
+        return self.listing("pool", ({"object": "pooling", "data": output} for output in outputs))
 
 
-def _placed(name: str, prompts: Sequence[Any]) -> dict[str, Any]:
+class ClassifyBody(InputBody):
+    use_activation: Activation = None
+
+
+class ClassifyCall(PoolingCall):
+    """The likeliest label of each input, and the probabilities of all labels."""
+
+    body_type = ClassifyBody
+
+    def __init__(self, model: ServedModel, body: ClassifyBody, caller: bytes) -> None:
+        super().__init__(model, body, caller)
+        self.admit_input(body, body.params("classify", normalize=body.use_activation))
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        return self.listing("classify", (self._entry(feed.pooled().numpy()) for feed in self.feeds))
+
+    def _entry(self, probabilities: NDArray[np.float32]) -> Json:
+        label = self.client.labels[probabilities.argmax()]
+        return {"label": label, "probs": probabilities.tolist(), "num_classes": len(probabilities)}
+
+
+def _encoded(values: NDArray[np.float32], encoding: str) -> object:
+    if encoding == "base64":
+        return base64.b64encode(values.astype("<f4").tobytes()).decode()
+    return values.tolist() if values.ndim == 1 else (row.tolist() for row in values)
+
+
+def placed(name: str, prompts: Sequence[Any]) -> dict[str, Any]:
     return {f"{name}[{index}]": prompt for index, prompt in enumerate(prompts)}

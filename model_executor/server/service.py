@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import takewhile
 
+from prometheus_client import Counter
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from model_executor.api.client import Client
 from model_executor.api.job import Job, News, TooMuchOutput
@@ -16,6 +17,7 @@ from model_executor.api.stepper import Stepper
 from model_executor.core.errors import RequestError, UnavailableError
 from model_executor.core.host_memory import free_host_bytes
 from model_executor.core.results import Piece
+from model_executor.server.call_log import note_error
 from model_executor.server.calls import Call, ServedModel, StreamingCall
 from model_executor.server.load import Load, Share
 from model_executor.server.metrics import Metrics
@@ -34,11 +36,11 @@ _STREAM_HEADERS = [
 
 
 class Service:
-    def __init__(self, client: Client, options: ServerOptions) -> None:
+    def __init__(self, client: Client, options: ServerOptions, calls: Counter) -> None:
         self._options = options
         self.load = Load(client.settings.max_num_seqs + options.max_queue, _queue_bytes(options))
         self.model = ServedModel(client, options, self.load)
-        self._metrics = Metrics(client)
+        self._metrics = Metrics(client, self.model.name, calls)
         self.stepper = Stepper(client, self._metrics)
         self._writer = Writer(lambda: self.stepper.busy)
         self._workers = ThreadPoolExecutor(WORKERS, "model-executor-worker")
@@ -49,13 +51,13 @@ class Service:
         for pool in (self._workers, self._scraper):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def scrape(self, with_experts: bool) -> bytes:
-        return await asyncio.wrap_future(self._scraper.submit(self._metrics.scrape, with_experts))
+    async def scrape(self, accept: str, with_experts: bool) -> tuple[bytes, str]:
+        return await asyncio.wrap_future(self._scraper.submit(self._metrics.scrape, accept, with_experts))
 
     async def handle(self, call_type: type[Call], request: Request, caller: bytes, send: Send) -> None:
         with Share(self.load) as share, suppress(ClientDisconnect):
             body = await self._read_body(request, share)
-            answer = asyncio.create_task(self._answer(call_type, body, caller, share, send))
+            answer = asyncio.create_task(self._answer(call_type, body, caller, share, request.scope, send))
             # Once the body is read, all that can still arrive is the news that the client has left.
             left = asyncio.ensure_future(request.receive())
             try:
@@ -83,14 +85,16 @@ class Service:
         if size > self._options.max_body_bytes:
             raise ApiError(413, f"The body is larger than the server's max_body_mb of {self._options.max_body_mb:g}.")
 
-    async def _answer(self, call_type: type[Call], body: bytearray, caller: bytes, share: Share, send: Send) -> None:
+    async def _answer(
+        self, call_type: type[Call], body: bytearray, caller: bytes, share: Share, scope: Scope, send: Send
+    ) -> None:
         arrived = time.monotonic()
         self.model.client.training.require_available()  # before a stream sends its status
         call = await asyncio.wrap_future(self._workers.submit(self._admit, call_type, body, caller))
         share.take(sequences=max(len(call.feeds) - 1, 0), size=call.size)
         if isinstance(call, StreamingCall) and call.stream:
             with self.stepper.submit(call.feeds, stream=True, arrived=arrived) as job:
-                await self._stream(call, job, send)
+                await self._stream(call, job, scope, send)
         else:
             with self.stepper.submit(call.feeds, max_tokens=call.max_tokens, arrived=arrived) as job:
                 await self._whole(call, job, share, send)
@@ -110,13 +114,14 @@ class Service:
             share.add(size=sum(len(piece.token_ids) for _, piece in news) * call.token_bytes)
         await self._writer.answer(send, call.whole([pieces[index] for index in sorted(pieces)]))
 
-    async def _stream(self, call: StreamingCall, job: Job, send: Send) -> None:
+    async def _stream(self, call: StreamingCall, job: Job, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for news in _good_news(job):
                 await self._writer.events(send, call.events(news))
             text = call.last_events(None)
         except ApiError as error:  # The status has gone out already.
+            note_error(scope, error)
             text = call.last_events(error)
         await send({"type": "http.response.body", "body": text.encode()})
 

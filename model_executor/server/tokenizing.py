@@ -1,7 +1,7 @@
-"""/tokenize and /detokenize."""
+"""/tokenize, /detokenize and /tokenizer_info."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -58,8 +58,7 @@ class DetokenizeCall(Call):
 
     def __init__(self, model: ServedModel, body: DetokenizeBody, caller: bytes) -> None:
         super().__init__(model, body, caller)
-        if (tokenizer := self.client.tokenizer) is None:
-            raise RequestError("The model has no tokenizer.")
+        tokenizer = _tokenizer_of(model)
         size = len(tokenizer)
         for index, token in enumerate(body.tokens):
             if not 0 <= token < size:
@@ -69,3 +68,19 @@ class DetokenizeCall(Call):
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         return {"prompt": self._text}
+
+
+def describe_tokenizer(model: ServedModel) -> Json:
+    tokenizer = _tokenizer_of(model)
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        **tokenizer.special_tokens_map,
+        "model_max_length": model.client.max_length,
+        "chat_template": model.client.settings.chat_template or tokenizer.chat_template,
+    }
+
+
+def _tokenizer_of(model: ServedModel) -> Any:
+    if model.client.tokenizer is None:
+        raise RequestError("The model has no tokenizer.")
+    return model.client.tokenizer

@@ -63,3 +63,51 @@ def test_a_cut_pair_has_the_score_of_transformers(start, tmp_path, fields, limit
         (result,) = api.post("/v1/rerank", **body, **fields).json()["results"]
     pair = tokenizer(SHORT, LONG, truncation=True, max_length=limit, return_tensors="pt", return_token_type_ids=True)
     assert result["relevance_score"] == pytest.approx(reference(**pair).logits.sigmoid().item(), abs=1e-4)
+
+
+@torch.no_grad()
+def test_classify_names_the_label_of_transformers(start, tmp_path):
+    reference = save_bert(tmp_path, "BertForSequenceClassification", id2label={0: "no", 1: "maybe", 2: "yes"})
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(tmp_path), [SHORT, ""]
+    with hosted(start(tmp_path)) as api:
+        entries = api.post("/classify", input=texts).json()["data"]
+        raw = api.post("/pooling", input=texts, use_activation=False).json()["data"]
+    for text, entry, pooled in zip(texts, entries, raw, strict=True):
+        logits = reference(**tokenizer(text, return_tensors="pt")).logits[0]
+        assert (entry["label"], entry["num_classes"]) == (reference.config.id2label[int(logits.argmax())], 3)
+        assert entry["probs"] == pytest.approx(logits.softmax(0).tolist(), abs=1e-4)
+        assert pooled["data"] == pytest.approx(logits.tolist(), abs=1e-4)
+
+
+def test_an_embedder_pools_tokens_scores_by_cosine_and_takes_an_empty_text(start, tmp_path):
+    reference, tokenizer = save_bert(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    short, empty = (hidden_of(reference, tokenizer.encode(text)) for text in (SHORT, ""))
+    with hosted(start(tmp_path)) as api:
+        (rows,) = api.post("/pooling", input=SHORT, task="token_embed").json()["data"]
+        scores = api.post("/score", text_1=[SHORT, ""], text_2=["", ""]).json()["data"]
+        vector = embed(api, [SHORT, ""]).data[1].embedding
+        assert "classify" in api.post("/classify", input=SHORT).json()["error"]["message"]
+        assert api.post("/score", queries=["a", "b"], documents=["c"]).json()["error"]["param"] == "queries"
+    torch.testing.assert_close(torch.tensor(rows["data"]), short, rtol=0, atol=1e-4)
+    torch.testing.assert_close(unit(torch.tensor(vector)), unit(empty[0]), rtol=0, atol=1e-4)
+    assert [each["score"] for each in scores] == pytest.approx([float(unit(short[0]) @ unit(empty[0])), 1], abs=1e-4)
+
+
+@torch.no_grad()
+def test_by_coheres_rule_a_document_has_the_score_of_its_best_passage(start, tmp_path):
+    reference = save_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
+    tokenizer, ids = transformers.AutoTokenizer.from_pretrained(tmp_path), token_ids(400)
+
+    def score(ids):
+        pair = tokenizer(SHORT, text_of(ids), return_tensors="pt", return_token_type_ids=True)
+        return reference(**pair).logits.sigmoid().item()
+
+    passages = [score(ids[first : first + 120]) for first in range(0, 400, 120)]  # 128 less the query and 3 marks
+    assert max(passages) > passages[0] + 1e-3
+    with hosted(start(tmp_path)) as api:
+        for fields, expected in (({}, max(passages)), ({"max_tokens_per_doc": 30}, score(ids[:30]))):
+            results = api.post("/v2/rerank", query=SHORT, documents=[text_of(ids), SHORT], **fields).json()["results"]
+            scores = {each["index"]: each["relevance_score"] for each in results}
+            assert scores == pytest.approx({0: expected, 1: score(token_ids(5))}, abs=1e-4)
+        (pair,) = api.post("/score", queries=SHORT, documents=text_of(ids[:30])).json()["data"]
+    assert pair["score"] == pytest.approx(score(ids[:30]), abs=1e-4)

@@ -120,7 +120,7 @@ def launched(config, *flags, key="none", **environment):
 
 @contextlib.contextmanager
 def hosted(runner, **options):
-    with Server(ServerOptions(port=0, served_model_name="m", **options)) as server:
+    with Server(ServerOptions(**{"port": 0, "served_model_name": "m", **options})) as server:
         server.attach(runner)
         api = Api(server.url)
         api.service = server._gate.service
