@@ -25,7 +25,6 @@ from model_executor.loaders.updates import Tensors
 from model_executor.models import Model
 from model_executor.requests.admission import require_task
 from model_executor.requests.conversation import ChatOptions, Conversation, Messages, Variables
-from model_executor.requests.samples import Samples
 from model_executor.requests.text import Tokenizer
 
 
@@ -136,12 +135,9 @@ class Runner:
             raise RequestError(f"concurrency must be a whole number, 1 or more, not {brief(concurrency)}.")
         shared = Conversation(chat_template_kwargs=chat_template_kwargs, **options)
 
-        def admit(index: int, job: object) -> tuple[waiting.Key, Samples | RequestError]:
+        def admit(index: int, job: object) -> tuple[waiting.Key, work.Work[Result]]:
             key, prompt, params = _triple(index, job)
-            try:
-                return key, work.sampled(self.client, prompt, self.client.sampling(params), shared)
-            except RequestError as error:
-                return key, error
+            return key, work.one_result(self.client, prompt, params, shared)
 
         admitted = (admit(index, job) for index, job in enumerate(jobs))
         return waiting.as_completed(self.client, admitted, concurrency or self._parts.settings.max_num_seqs)
@@ -211,7 +207,8 @@ class Runner:
     def warmup(self) -> list[DummyRun]:
         """Do what `warmup: true` does at start, and return the report. The KV cache keeps its size and content."""
         warmup = self._parts.warmup
-        with self._parts.engine.exclusive():
+        engine = self._parts.engine
+        with engine.exclusive(), engine.worker.link.compiling():
             warmup.report.clear()
             warmup.compile()
             warmup.finish()

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from model_executor.api.client import Client
 from model_executor.api.work import Work
 from model_executor.core.errors import RequestError
-from model_executor.core.results import Piece, Result
+from model_executor.core.results import Piece
 from model_executor.requests.feed import Feed
-from model_executor.requests.samples import Samples
 
 T = TypeVar("T")
 Key = TypeVar("Key")
@@ -38,15 +37,18 @@ def stream(client: Client, feed: Feed) -> Generator[Piece, None, None]:
 
 
 def as_completed(
-    client: Client, jobs: Iterator[tuple[Key, Samples | RequestError]], window: int
-) -> Generator[tuple[Key, Result], None, None]:
-    """Keep `window` jobs in the engine, and take the next job only when one of them ends."""
-    active: dict[Samples, Key] = {}
+    client: Client, jobs: Iterator[tuple[Key, Work[T]]], window: int, ready: Callable[[], bool] = lambda: True
+) -> Generator[tuple[Key, T], None, None]:
+    """Keep `window` jobs in the engine, and take the next only when one of them ends.
+
+    While some run, the next is taken only if it is `ready`: the wait for it would hold them up.
+    """
+    active: list[tuple[Key, Work[T]]] = []
     malformed: list[RequestError] = []
 
-    def next_job() -> tuple[Key, Samples | RequestError] | None:
+    def next_job() -> tuple[Key, Work[T]] | None:
         try:
-            return None if malformed else next(jobs, None)
+            return None if malformed or (active and not ready()) else next(jobs, None)
         except RequestError as error:  # It has no key to be answered under, and must not cost the others their work.
             malformed.append(error)
             return None
@@ -54,21 +56,22 @@ def as_completed(
     try:
         while True:
             while len(active) < window and (job := next_job()) is not None:
-                key, admitted = job
-                if isinstance(admitted, RequestError):
-                    yield key, Result(None, [], [], "error", error=str(admitted))
+                key, work = job
+                if work.feeds:
+                    active.append(job)
+                    client.submit(work.feeds)
                 else:
-                    active[admitted] = key
-                    client.submit(admitted.feeds)
+                    yield key, work.answer()
             if not active:
                 break
-            ended = [samples for samples in active if samples.ended]
+            ended = [index for index, (_, work) in enumerate(active) if work.has_ended()]
             if not ended:
                 client.step()
-            for samples in ended:
-                yield active.pop(samples), samples.result()
+            for gone, index in enumerate(ended):
+                key, work = active.pop(index - gone)
+                yield key, work.answer()
     finally:
-        client.abort(feed for samples in active for feed in samples.feeds)
+        client.abort(feed for _, work in active for feed in work.feeds)
     if malformed:
         raise malformed[0]
 

@@ -34,6 +34,10 @@ class Work(Generic[T]):
     feeds: list[Feed]
     answer: Callable[[], T]  # for when all of them have ended
 
+    def has_ended(self) -> bool:
+        # It is asked of every job after every step, and the first test is much the quicker.
+        return bool(self.feeds[0].request.finish_reason) and all(feed.request.finish_reason for feed in self.feeds)
+
 
 def generate(client: Client, prompts: object, params: object) -> Work[list[Result]]:
     given = _as_prompts(prompts)
@@ -64,6 +68,16 @@ def sampled(client: Client, prompt: Any, sampling: Sampling, shared: Conversatio
         if getattr(shared, name):
             raise RequestError(f"{name} needs messages, and this is a plain prompt.")
     return _continue(client, prompt, sampling, pieces=pieces)
+
+
+def one_result(client: Client, prompt: Any, params: object, shared: Conversation) -> Work[Result]:
+    """As `sampled`, but a bad prompt gives a result with the reason "error"."""
+    try:
+        samples = sampled(client, prompt, client.sampling(params), shared)
+    except RequestError as error:
+        refusal = Result(None, [], [], "error", error=str(error))
+        return Work([], lambda: refusal)
+    return Work(samples.feeds, samples.result)
 
 
 def pool(client: Client, prompts: object, params: object) -> Work[list[Tensor]]:

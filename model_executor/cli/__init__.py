@@ -4,12 +4,16 @@ They import torch only inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import errno
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
 
+import model_executor
+from model_executor.cli.log import LEVELS, start_log
 from model_executor.cli.signals import exiting_on_signals
 from model_executor.core.errors import ModelExecutorError
 
@@ -17,10 +21,12 @@ COMMANDS = ("run", "chat", "embed", "serve", "inspect", "check", "export", "list
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
     if hasattr(sys.stdout, "reconfigure"):  # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        arguments = _parse(sys.argv[1:] if argv is None else argv)
+        if arguments.log_level is not None:  # Otherwise Python prints warnings as bare lines.
+            start_log(arguments.log_level)
         _follow_rank_0(arguments)
         with nullcontext() if arguments.command == "serve" else exiting_on_signals():  # A server finishes its calls.
             status = arguments.run(arguments) or 0
@@ -28,12 +34,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except ModelExecutorError as error:
         print(f"error: {error}", file=sys.stderr)
+        _flush_or_discard()
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # The reader has all it wants, as `head` does. Python's last flush must not fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has all it wants, as `head` does.
+        _flush_or_discard()
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}.", file=sys.stderr)
+        _flush_or_discard()
+        return 2
+
+
+def _flush_or_discard() -> None:
+    """Where standard output takes no more, Python's last flush must not fail too."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _follow_rank_0(arguments: argparse.Namespace) -> None:
@@ -49,12 +70,20 @@ def _follow_rank_0(arguments: argparse.Namespace) -> None:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="model-executor", description="Run language and vision models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {model_executor.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = import_module(f"model_executor.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.add_argument("--log-level", type=str.lower, choices=LEVELS, help="log from this level on, with times")
         module.add_arguments(command)
         command.set_defaults(run=module.run, command=name)
         if argv and argv[0] == name:  # Only a command's own parser can find an optional argument after the flags.
-            return command.parse_intermixed_args(argv[1:])
+            return command.parse_intermixed_args([_with_dashes(word) for word in argv[1:]])
     return parser.parse_args(argv)
+
+
+def _with_dashes(word: str) -> str:
+    """A flag may be spelt as its setting is, with underscores."""
+    flag = re.match(r"--[\w-]+(=|$)", word)
+    return word if flag is None else flag[0].replace("_", "-") + word[flag.end() :]

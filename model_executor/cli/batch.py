@@ -6,15 +6,19 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import fields
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
+from model_executor.api import waiting
+from model_executor.api.client import Client
+from model_executor.api.work import Work, one_result
+from model_executor.cli.arrivals import Arrivals
 from model_executor.cli.files import Lines, can_be_read_twice, parse_json_line, read_lines
 from model_executor.cli.phrasing import Messages, Phrasing
 from model_executor.cli.results_file import START_AFRESH, Record, ResultsStream, write_record
@@ -26,9 +30,6 @@ from model_executor.core.values import brief, is_whole
 from model_executor.media.messages import split_media
 from model_executor.requests.conversation import Conversation
 
-if TYPE_CHECKING:
-    from model_executor.api.runner import Runner
-
 _OPTIONS = {spec.name for spec in fields(SamplingParams)} - {
     "logits_processor",
     "n",
@@ -37,12 +38,21 @@ _OPTIONS = {spec.name for spec in fields(SamplingParams)} - {
 }
 _CHAT_OPTIONS = {spec.name for spec in fields(Conversation)} - {"messages"}
 _KEYS = {"id", "prompt", "messages", "images", *_OPTIONS, *_CHAT_OPTIONS}
+_OPENAI_KEYS = {"custom_id", "method", "url", "body"}
+_RESULT_KEYS = {
+    *("line", "checksum", "made_with", "error", "response", "finish_reason", "text", "token_ids", "prompt_tokens"),
+    *("content", "reasoning", "tool_calls", "logprobs", "prompt_logprobs"),
+}
 
 
 class Batch:
     """Holds only the running requests. An input that no longer fits the earlier results is refused at once."""
 
-    def __init__(self, source: str, results: ResultsStream) -> None:
+    def __init__(self, source: str, results: ResultsStream, keep: Sequence[str] = ()) -> None:
+        """`keep` names the user's own keys, which go from each line to its result."""
+        self._keep = {_spelling(name): name for name in keep}
+        for name in sorted(self._keep.keys() & _RESULT_KEYS):
+            raise ConfigError(f"--keep cannot take {name!r}, which is a key of the results. Rename it in the input.")
         self._source = source
         self._results = results
         self._last_answered = max(results.checksums, default=0)
@@ -54,24 +64,26 @@ class Batch:
             self._lines = self._open_lines()
         else:
             self._folder = Path()
-            self._lines = self._checked_ahead(self._open_lines())
+            self._lines = Arrivals(self._checked_ahead(self._open_lines()))
 
-    def run(self, runner: Runner, phrasing: Phrasing, made_with: Record) -> None:
+    def run(self, client: Client, phrasing: Phrasing, made_with: Record) -> None:
         done = len(self._results.checksums)
         if done:
             print(f"Resuming: {self._results.name} already answers {done} lines.", file=sys.stderr)
-        with self._results.opened() as file, tqdm(total=self._total, initial=done, unit=" lines", disable=None) as bar:
-
-            def write(record: Record) -> None:
-                write_record(file, record | {"made_with": made_with})
-                if "error" in record:
+        ready = self._lines.ready if isinstance(self._lines, Arrivals) else lambda: True
+        answers = waiting.as_completed(client, self._jobs(client, phrasing), client.settings.max_num_seqs, ready)
+        with (
+            self._results.opened() as file,
+            tqdm(total=self._total, initial=done, unit=" lines", disable=None) as bar,
+            closing(answers),
+        ):
+            for record, answer in answers:
+                write_record(file, record | answer | {"made_with": made_with})
+                if error := answer.get("error"):
                     self._failed += 1
-                    bar.write(f"line {record['line']}: {record['error']}", file=sys.stderr)
+                    cause = error if isinstance(error, str) else error["message"]
+                    bar.write(f"line {record['line']}: {cause}", file=sys.stderr)
                 bar.update()
-
-            with closing(runner.as_completed(self._jobs(phrasing, write))) as results:
-                for record, result in results:
-                    write(record | _fields_of(result))
         if self._failed:
             raise RequestError(f"{self._failed} of the lines failed. Mend them, and run the same command again.")
 
@@ -100,19 +112,47 @@ class Batch:
                     break
         return chain(waiting, lines)
 
-    def _jobs(
-        self, phrasing: Phrasing, write: Callable[[Record], None]
-    ) -> Iterator[tuple[Record, Any, SamplingParams]]:
+    def _jobs(self, client: Client, phrasing: Phrasing) -> Iterator[tuple[Record, Work[Record]]]:
+        """What each result has from its line, and the work that gives the rest."""
         for number, line in self._lines:
             record: Record = {"line": number, "checksum": _checksum(line)}
             try:
                 given = _request_of(line)
-                if "id" in given:
-                    record["id"] = given["id"]
-                prompt = _with_chat_options(_prompt_of(given, phrasing, self._folder), given)
-                yield record, prompt, sampling_from({key: given.get(key) for key in _OPTIONS})
+                record |= {key: given[key] for key in ("id", "custom_id") if key in given}
+                record |= {name: given[key] for key, name in self._keep.items() if key in given}
+                work = (self._call if "body" in given and "url" in given else self._request)(client, phrasing, given)
             except RequestError as error:
-                write(record | {"finish_reason": "error", "error": str(error)})
+                work = _done({"finish_reason": "error", "error": str(error)})
+            yield record, work
+
+    def _request(self, client: Client, phrasing: Phrasing, given: dict[str, Any]) -> Work[Record]:
+        self._require_known(given, _KEYS)
+        prompt = _with_chat_options(_prompt_of(given, phrasing, self._folder), given)
+        work = one_result(client, prompt, sampling_from({key: given.get(key) for key in _OPTIONS}), Conversation())
+        return Work(work.feeds, lambda: _fields_of(work.answer()))
+
+    def _call(self, client: Client, phrasing: Phrasing, given: dict[str, Any]) -> Work[Record]:
+        from model_executor.cli import openai_lines  # It brings in the server's libraries.
+
+        try:
+            self._require_known(given, _OPENAI_KEYS)
+            if phrasing.system is not None or phrasing.raw:
+                raise RequestError("--system and --raw do not apply to a line of OpenAI's. Put it all in the body.")
+            return openai_lines.work_of(client, given)
+        except RequestError as error:
+            return _done(openai_lines.failure(error))
+
+    def _require_known(self, given: dict[str, Any], known: set[str]) -> None:
+        for key in sorted(given.keys() - known - self._keep.keys()):
+            raise RequestError(f"the key {key!r} is unknown, and --keep does not name it. {suggest(key, known)}")
+
+
+def _done(answer: Record) -> Work[Record]:
+    return Work([], lambda: answer)
+
+
+def _spelling(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
 
 
 def _checksum(line: str) -> int:
@@ -125,7 +165,7 @@ def _request_of(line: str) -> dict[str, Any]:
         return {"prompt": value}
     if not isinstance(value, dict):
         raise RequestError('it must be a string, or an object with "prompt" or "messages".')
-    given = {key.strip().lower().replace("-", "_"): item for key, item in value.items()}
+    given = {_spelling(key): item for key, item in value.items()}
     if len(given) < len(value):
         raise RequestError(f"a key is given twice, in two spellings: {brief(list(value))}.")
     if not (isinstance(given.get("id"), str | int | None) or is_whole(given["id"])):
@@ -134,9 +174,6 @@ def _request_of(line: str) -> dict[str, Any]:
 
 
 def _prompt_of(given: dict[str, Any], phrasing: Phrasing, folder: Path) -> Any:
-    unknown = given.keys() - _KEYS
-    if unknown:
-        raise RequestError(f"the key {min(unknown)!r} is unknown. {suggest(min(unknown), _KEYS)}")
     prompt = given.get("prompt")
     messages = given.get("messages")
     images = given.get("images") or []

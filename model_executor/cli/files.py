@@ -53,8 +53,9 @@ def rereadable(name: str) -> Iterator[Callable[[], Lines]]:
 
 @contextmanager
 def _opened(name: str) -> Iterator[Any]:
+    stdin = sys.stdin  # While a thread waits on it, this keeps Python's exit from closing it, which would abort.
     try:
-        with nullcontext(sys.stdin.buffer) if name == "-" else open(os.path.expanduser(name), "rb") as file:
+        with nullcontext(stdin.buffer) if name == "-" else open(os.path.expanduser(name), "rb") as file:
             yield file
     except OSError as error:
         raise RequestError(f"Cannot read {name}: {error.strerror}.") from None

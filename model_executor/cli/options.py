@@ -30,8 +30,9 @@ _SAMPLING = {
 }
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file, a model folder or a hub id")
+def add_settings(parser: argparse.ArgumentParser, *, config_needed: bool = True) -> None:
+    nargs = None if config_needed else "?"
+    parser.add_argument("config", nargs=nargs, metavar="CONFIG", help="a YAML file, a model folder or a hub id")
     group = parser.add_argument_group("settings", "These override CONFIG.")
     for spec in fields(Settings):
         flag = spec.name.replace("_", "-")
@@ -57,8 +58,10 @@ def add_effort(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_of(arguments: argparse.Namespace) -> Settings:
-    names = [*(spec.name for spec in fields(Settings)), *(f"sampling.{name}" for name in _SAMPLING)]
-    return load_settings(arguments.config, {name: getattr(arguments, name, None) for name in names})
+    """An argument such as `sampling.top_k` gives one key of a nested setting."""
+    known = {spec.name for spec in fields(Settings)}
+    given = {name: value for name, value in vars(arguments).items() if name.partition(".")[0] in known}
+    return load_settings(arguments.config, given)
 
 
 def refuse_unused(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:

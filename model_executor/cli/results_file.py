@@ -70,7 +70,7 @@ class ResultsFile(ResultsStream):
                     record = _parse_record(line)
                     if record is None:
                         raise ConfigError(f"{self.name} holds something else than results. {START_AFRESH}")
-                    if "error" not in record:
+                    if record.get("error") is None:
                         yield record, line
         except OSError as error:
             raise ConfigError(f"Cannot read {self.name}: {error.strerror}.") from None

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     parser.add_argument("--input", metavar="FILE", help='JSONL with a {"prompt": ...} or {"messages": ...} a line')
     parser.add_argument("--output", metavar="FILE", help="JSONL for the results; the lines it answers are not rerun")
+    parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help="copy it from lines to results")
     parser.add_argument("--overwrite", action="store_true", help="start the output file afresh instead of resuming")
     add_sampling(parser)
 
@@ -58,9 +59,9 @@ def _answer_file(arguments: argparse.Namespace, settings: Settings) -> None:
     provenance = Provenance(settings, arguments.system, arguments.raw)
     target = "-" if arguments.output is None else arguments.output
     with results_at(target, provenance, arguments.overwrite) as results:
-        batch = Batch(arguments.input, results)
+        batch = Batch(arguments.input, results, arguments.keep)
         with start_runner(settings) as runner:
-            batch.run(runner, _phrasing(arguments, runner), provenance.record)
+            batch.run(runner.client, _phrasing(arguments, runner), provenance.record)
 
 
 def _phrasing(arguments: argparse.Namespace, runner: Runner) -> Phrasing:
@@ -76,8 +77,10 @@ def _check(arguments: argparse.Namespace) -> None:
     if (arguments.prompt is None) == (arguments.input is None):
         raise ConfigError("Give either a prompt or --input FILE.")
     if arguments.input is None:
-        if arguments.output is not None or arguments.overwrite:
-            raise ConfigError("--output and --overwrite go with --input. To save one answer, redirect it with >.")
+        if arguments.output is not None or arguments.overwrite or arguments.keep:
+            raise ConfigError(
+                "--output, --keep and --overwrite go with --input. To save one answer, redirect it with >."
+            )
         refuse_unprinted(arguments)
     else:
         _check_batch(arguments)

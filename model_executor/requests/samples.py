@@ -18,11 +18,6 @@ class Samples:
 
     feeds: list[Feed]
 
-    @property
-    def ended(self) -> bool:
-        # It is asked of every job after every step, and the first test is much the quicker.
-        return bool(self.feeds[0].request.finish_reason) and all(feed.request.finish_reason for feed in self.feeds)
-
     def result(self) -> Result:
         first, *others = (feed.result() for feed in self.feeds)
         return replace(first, other_samples=tuple(_completed(other, first) for other in others)) if others else first

@@ -1,0 +1,124 @@
+"""The flags of `vllm serve` that people type from habit. Each works, is not needed, or says what to use."""
+
+import argparse
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from model_executor.cli.log import LEVELS
+from model_executor.core.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Same:
+    """It gives our `setting`: its value as it is, what `values` makes of that, or as a switch the `constant`."""
+
+    setting: str
+    values: Mapping[str, str] | None = None
+    constant: bool | None = None
+
+
+@dataclass(frozen=True)
+class Needless:
+    """It is accepted, with a note."""
+
+    reason: str
+    takes_value: bool = False
+
+
+@dataclass(frozen=True)
+class Refused:
+    advice: str
+
+
+Meaning = Same | Needless | Refused
+
+_BY_TEMPLATE = "the chat template tells how the model writes tool calls and reasoning"
+
+FLAGS: dict[str, Meaning] = {
+    "--tensor-parallel-size -tp": Same("tensor_parallel"),
+    "--enable-expert-parallel -ep": Same("expert_parallel", constant=True),
+    "--enable-prefix-caching": Same("prefix_caching", constant=True),
+    "--no-enable-prefix-caching": Same("prefix_caching", constant=False),
+    "--kv-cache-dtype": Same("quantization.kv_cache", {"auto": "none", "fp8": "fp8", "fp8_e4m3": "fp8"}),
+    "--hf-overrides": Same("config_overrides"),
+    "--load-format": Same("weights", {"auto": "checkpoint", "safetensors": "checkpoint", "dummy": "random"}),
+    "--model-impl": Same("implementation", {"auto": "auto", "vllm": "native", "transformers": "transformers"}),
+    "--uvicorn-log-level": Same("log_level", {name: name for name in LEVELS}),
+    "--enable-auto-tool-choice": Needless("tools are always on"),
+    "--tool-call-parser --reasoning-parser": Needless(_BY_TEMPLATE, takes_value=True),
+    "--enable-chunked-prefill": Needless("long prompts always go in chunks"),
+    "--async-scheduling": Needless("the host always runs a step ahead"),
+    "--enable-lora": Needless("--adapters turns adapters on"),
+    "--enable-prompt-tokens-details": Needless("usage always counts cached tokens"),
+    "--enable-request-id-headers": Needless("every answer has an X-Request-Id"),
+    "--enable-tokenizer-info-endpoint": Needless("/tokenizer_info is always served"),
+    "--disable-log-requests --no-enable-log-requests": Needless("a caller's text is never logged"),
+    "--disable-log-stats": Needless("statistics are only in /metrics"),
+    "--disable-custom-all-reduce": Needless("ranks always use NCCL"),
+    "--trust-remote-code": Needless("a checkpoint's code is never run, and a model that needs it is refused"),
+    "--swap-space": Needless("a request that gives way is computed again, not swapped", takes_value=True),
+    "--seed": Refused("Give --sampling '{seed: N}', or a seed in each call."),
+    "--generation-config --override-generation-config": Refused("Give the defaults as --sampling '{temperature: 1}'."),
+    "--task --convert": Refused("The checkpoint tells its tasks. --runner pooling leaves out generation."),
+    "--speculative-config": Refused("Use --speculation, as in '{method: ngram, tokens: 4}'."),
+    "--lora-modules": Refused("Use --adapters '{NAME: FOLDER}'."),
+    "--limit-mm-per-prompt": Refused("Use --max-images."),
+    "--mm-processor-kwargs": Refused("Use --max-pixels."),
+    "--allowed-local-media-path": Refused("Use --allow-media-folder."),
+    "--allowed-media-domains": Refused("Use --allow-media-host, once for each."),
+    "--allowed-origins": Refused("Use --allow-origin, once for each."),
+    "--rope-scaling --rope-theta": Refused("Put it in --config-overrides."),
+    "--kv-cache-memory-bytes --num-gpu-blocks-override": Refused("Use --kv-cache-tokens."),
+    "--block-size": Refused("Leave it out: pages have one size."),
+    "--enforce-eager": Refused(
+        "Leave it out: graphs are always used. --no-warmup captures each when it is first needed."
+    ),
+    "--compilation-config -O": Refused("Leave it out: torch.compile is not used."),
+    "--pipeline-parallel-size -pp": Refused("There is no pipeline parallelism. Use --tensor-parallel."),
+    "--data-parallel-size -dp": Refused("Start a server for each replica, behind a proxy."),
+    "--distributed-executor-backend": Refused("Leave it out. For several machines, start the command with torchrun."),
+    "--cpu-offload-gb": Refused("Weights cannot be offloaded. Use --quantization or --tensor-parallel."),
+    "--tokenizer --tokenizer-mode": Refused("The tokenizer is read from the model's folder. Put its files there."),
+    "--download-dir": Refused("Set the variable HF_HUB_CACHE."),
+    "--hf-token": Refused("Set the variable HF_TOKEN."),
+    "--ssl-keyfile --ssl-certfile": Refused("Let a proxy in front of the server do TLS."),
+    "--disable-uvicorn-access-log": Refused("Use --log-level warning."),
+    "--config": Refused("Give the YAML file in place of the model, with this program's settings."),
+}
+
+
+class _Flag(argparse.Action):
+    meaning: Meaning
+
+    def __call__(self, parser: object, arguments: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        match self.meaning:
+            case Same(setting, constant=bool(constant)):
+                setattr(arguments, setting, constant)
+            case Same(_, dict(values)) if value not in values:
+                raise ConfigError(f"{flag} is {value!r}, but here it must be one of {', '.join(values)}.")
+            case Same(setting, values):
+                setattr(arguments, setting, value if values is None else values[value])
+            case Needless(reason):
+                print(f"note: {flag} is not needed: {reason}.", file=sys.stderr)
+            case Refused(advice):
+                raise ConfigError(f"{flag} is a flag of vLLM's. {advice}")
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    for spellings, meaning in FLAGS.items():
+        hidden: Any = dict.fromkeys(("help", "dest", "default"), argparse.SUPPRESS)
+        action = parser.add_argument(*spellings.split(), action=_Flag, nargs=_values_of(meaning), **hidden)
+        assert isinstance(action, _Flag)
+        action.meaning = meaning
+
+
+def _values_of(meaning: Meaning) -> int | str | None:
+    """As argparse's `nargs`."""
+    match meaning:
+        case Same(constant=None) | Needless(takes_value=True):
+            return None
+        case Refused():
+            return "*"
+    return 0

@@ -1,0 +1,84 @@
+"""`run --input`: OpenAI's lines, the user's own columns, a slow pipe and a full disk."""
+
+# ruff: noqa: F811
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from openai.types import Completion, CreateEmbeddingResponse
+from openai.types.chat import ChatCompletion
+
+from tests.cli.test_cli import FLAGS, ROOT, asked, cli, folder, records, says  # noqa: F401
+
+
+def jsonl(*lines):
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def call(name, url, **body):
+    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "gpt-4o-mini", **body}}
+
+
+def test_openais_lines_get_openais_results_and_are_resumed(cli, says):
+    messages = [{"role": "user", "content": "Hi"}]
+    Path("in.jsonl").write_bytes(
+        jsonl(
+            call("chat", "/v1/chat/completions", messages=messages, n=2),
+            call("text", "/v1/completions", prompt="Once"),
+            call("vector", "/v1/embeddings", input=["a", "b"]),
+            call("stream", "/v1/chat/completions", messages=messages, stream=True),
+            call("route", "/v1/chat/completion", messages=messages),
+        )
+    )
+    for resumed in (False, True):
+        status, _, err = cli("run", "--input", "in.jsonl", "--output", "out.jsonl")
+        assert status == 2 and "2 of the lines failed" in err and ("answers 3 lines" in err) == resumed
+    results = {each["custom_id"]: each for each in records(Path("out.jsonl").read_text()).values()}
+    bodies = {name: each["response"]["body"] for name, each in results.items() if each["error"] is None}
+    choices = ChatCompletion.model_validate(bodies["chat"]).choices
+    assert [choice.message.content for choice in choices] == [says(asked("Hi")).lstrip()] * 2
+    assert Completion.model_validate(bodies["text"]).choices[0].text == says("Once")
+    assert len(CreateEmbeddingResponse.model_validate(bodies["vector"]).data) == 2
+    assert results["stream"]["response"]["status_code"] == 400
+    assert "/v1/chat/completions" in results["route"]["error"]["message"]
+
+
+def test_only_the_columns_that_keep_names_are_carried_through(cli):
+    lines = jsonl({"prompt": "Hi", "Gold-Label": [1], "n2": "007"}, {"prompt": "", "n2": 5}, {"prompt": "Hi", "x": 1})
+    status, out, _ = cli("run", "--input", "-", "--keep", "Gold-Label", "--keep", "n2", "--keep", "prompt", stdin=lines)
+    good, empty, unknown = (records(out)[number] for number in (1, 2, 3))
+    assert status == 2 and (good["Gold-Label"], good["n2"], good["prompt"]) == ([1], "007", "Hi") and good["text"]
+    assert empty["n2"] == 5 and "empty" in empty["error"] and "'x' is unknown" in unknown["error"]
+    status, _, err = cli("run", "--input", "-", "--keep", "text", stdin=lines)
+    assert status == 2 and "key of the results" in err
+
+
+def command(folder, *arguments):
+    return [sys.executable, "-m", "model_executor", "run", str(folder), *FLAGS, *arguments]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_pipes_lines_are_answered_as_they_arrive(folder, says, interrupted):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command(folder, "--input", "-", "--raw"), cwd=ROOT, **pipes) as child:
+        for text in ("Hi", "Once"):
+            child.stdin.write(jsonl(text) + b"\n")
+            child.stdin.flush()
+            assert json.loads(child.stdout.readline())["text"] == says(text)
+        child.send_signal(signal.SIGTERM) if interrupted else child.stdin.close()
+        assert child.wait() == (143 if interrupted else 0), child.stderr.read()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [["Hi"], ["--input", "-"]])
+def test_a_full_disk_on_standard_output_is_one_message(folder, arguments):
+    with open("/dev/full", "w") as full:
+        ended = subprocess.run(
+            command(folder, *arguments), input='"Hi"\n', stdout=full, stderr=subprocess.PIPE, text=True, cwd=ROOT
+        )
+    last = ended.stderr.splitlines()[-1]
+    assert ended.returncode == 2 and last.startswith("error: Cannot write") and "No space left" in last
