@@ -29,11 +29,11 @@ class Prompt(KnownKeywords):
     image_grid_thw: Tensor | None = None
     pixel_values_videos: Tensor | None = None
     video_grid_thw: Tensor | None = None
-    image_position_ids: Tensor | None = None
 
     embeds: Tensor | None = None  # [n, hidden]: the whole prompt, or the rows for `embed_ranges`
     embed_ranges: Sequence[tuple[int, int]] | None = None  # half-open ranges of `token_ids` to replace
     token_type_ids: Sequence[int] | Tensor | None = None  # 0 text, 1 image, 2 video (counts as 1)
+    image_position_ids: Tensor | None = None  # goes with Gemma 4's `pixel_values`
 
 
 @dataclass(eq=False)
