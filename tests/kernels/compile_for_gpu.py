@@ -249,6 +249,7 @@ def launch_latent(dtype, cache_dtype, heads, key_dim, value_dim):
     ints, rotation = empty(64, dtype=torch.int32), rope.Rotation(*[empty(64, 32).float()] * 2, True)
     kept = LayerCache((empty(64, 576, dtype=cache_dtype),), ints, ints, ints)
     store.store_latents.triton(empty(64, 1344), store.LatentNorms(empty(768), empty(512), 1e-6), rotation, kept)
+    latent.expanded._PASSES = (1,)  # The variants for fewer heads differ only in a stride.
     expansion = latent.Expansion(empty(heads, key_dim + value_dim, 512), key_dim)
     sharing = Sequences(*[ints] * 4, 64, shared=SharedPrefix(ints, ints))
     prompt = Sequences(ints[:2], ints[:1], ints, ints, 0, [64])

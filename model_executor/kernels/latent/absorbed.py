@@ -43,16 +43,16 @@ def mix_latents(
     The splits follow from the step's shape alone, so a CUDA graph is right for any lengths.
     """
     rows, heads, width = queries.shape
-    card = card_of(queries.device)
+    card, fp8 = card_of(queries.device), cache.tensors[0].itemsize == 1
     each = sequences.width if sequences.decodes == rows or sequences.width > 1 else None  # rows, where all have as many
-    tile = tile or latent_tile(card, queries.itemsize, rank, each * heads if each else _MANY_QUERIES)
+    tile = tile or latent_tile(card, queries.itemsize, rank, each * heads if each else _MANY_QUERIES, fp8)
     if each:
         tiles = rows // each * cdiv(each * heads, tile.m)
         splits = _splits(waves * card.processors, tiles, _MAX_PARTS if sequences.shared is None else _FEW_PARTS)
     else:  # Its tiles differ in length, and more of them even that out.
         tiles = count_tiles(rows * heads, sequences.lengths.shape[0], tile.m)
         splits = _splits(4 * waves * card.processors, cdiv(rows * heads, tile.m), _FEW_PARTS)
-    prefix_tile = prefix_tile or latent_tile(card, queries.itemsize, rank, _MANY_QUERIES)
+    prefix_tile = prefix_tile or latent_tile(card, queries.itemsize, rank, _MANY_QUERIES, fp8)
     prefix_tiles = cdiv(rows * heads, prefix_tile.m)
     prefix_splits = 0 if sequences.shared is None else _splits(card.processors, prefix_tiles, _MAX_PARTS - splits)
 

@@ -40,14 +40,17 @@ def padded(size: int) -> int:
 
 
 @cache
-def latent_tile(card: Card, itemsize: int, rank: int, queries: int) -> Tile:
+def latent_tile(card: Card, itemsize: int, rank: int, queries: int, fp8: bool) -> Tile:
     """Up to m of so many queries against n rows of the cache; k is the padded rank.
 
     Only Hopper's tensor cores read the queries from shared memory. Elsewhere, 16 of them fill the registers.
+    The rows of an `fp8` cache are converted in registers, so fewer fit.
     """
     k = padded(rank)
     if itemsize == 4:
         return Tile(16, 16, k, warps=8, stages=1)
+    if card.warp_groups and k <= 512 and fp8:
+        return Tile(min(padded(queries), 32), 32, k, warps=8, stages=3)
     if card.warp_groups and k <= 512:
         m = min(padded(queries), 64)
         return Tile(m, 64, k, warps=8 if m == 64 else 4, stages=3)
