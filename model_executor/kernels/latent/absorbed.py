@@ -41,6 +41,7 @@ def mix_latents(
     """[rows, heads, rank + rotary] -> each one's weighted mean of the latents, [rows, heads, rank].
 
     The splits follow from the step's shape alone, so a CUDA graph is right for any lengths.
+    They make about `waves` programs for each processor.
     """
     rows, heads, width = queries.shape
     card, fp8 = card_of(queries.device), cache.tensors[0].itemsize == 1
