@@ -139,11 +139,15 @@ store_and_attend = Kernel(store_and_attend_triton, store_then_attend)
 
 
 def attend_prompts(
-    q: Tensor, cache: LayerCache, out: Tensor, sequences: Sequences, scoring: Scoring, tile: Tile | None = None
-) -> None:
+    q: Tensor, cache: LayerCache, out: Tensor, sequences: Sequences, scoring: Scoring,
+    tile: Tile | None = None, invariant: bool = False,
+) -> None:  # fmt: skip
     """Fill the rows of `out` that belong to sequences of several rows.
 
     Where only the device knows how many they are, there are programs for the most that there could be.
+
+    If `invariant`, it fills all rows, and every block of keys goes through the same loop. Blocks start at multiples of
+    their size, and one that a row cannot see leaves its sums as they are. So a row's tile does not change its bits.
     """
     tokens, heads, head_dim = q.shape
     keys, values = cache.tensors
@@ -151,15 +155,15 @@ def attend_prompts(
     group = heads // kv_heads
     tile = tile or attention_tile(card_of(q.device), q.itemsize, group, head_dim, decode=False)
     count = sequences.lengths.shape[0]
-    decodes = sequences.decodes or 0
-    counts = sequences.counts if sequences.decodes is None else None
+    decodes = 0 if invariant else sequences.decodes or 0
+    counts = sequences.counts if invariant or sequences.decodes is None else None
     programs = count_tiles((tokens - decodes) * group, count - decodes, tile.m)
     launch(
         _prompt_kernel, (kv_heads * tile.splits, programs), q, keys, values, scoring.sinks, scoring.ahead, out,
         sequences.starts, sequences.lengths, cache.page_starts, cache.pages, counts,
         decodes, count, scoring.scale * LOG2_E.value,
         Q_STRIDE=q.stride(0), KV_HEADS=kv_heads, GROUP=group, DIM=head_dim, PAGE=PAGE_SIZE,
-        WINDOW=scoring.window, CAP=scoring.soft_cap,
+        WINDOW=scoring.window, CAP=scoring.soft_cap, INVARIANT=invariant,
         M=tile.m, N=tile.n, K=tile.k, SPLITS=tile.splits, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -171,13 +175,15 @@ def _prompt_kernel(
     counts_ptr: tl.tensor, decodes: tl.tensor, count: tl.tensor, scale: tl.tensor,
     Q_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr, INVARIANT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
     wait(OVERLAP)
     kv_head = tl.program_id(0) // SPLITS
     value_column = tl.program_id(0) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]
-    if counts_ptr is not None:
+    if INVARIANT:
+        count = tl.load(counts_ptr + 1)
+    elif counts_ptr is not None:
         decodes, count = tl.load(counts_ptr), tl.load(counts_ptr + 1)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # Late tiles see most keys and go first.
     sequence, start, rows, first = find_tile(tile, starts_ptr, decodes, count, GROUP, M)
@@ -205,10 +211,13 @@ def _prompt_kernel(
     if ahead_ptr is not None:
         last = tl.minimum(position + tl.load(ahead_ptr + token, row < rows, 0), length - 1)
         high = tl.max(last) + 1
-    total, top, mass = accumulate(
-        total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, base, low, scale,
-        KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=False, value_column=value_column,
-    )  # fmt: skip
+    if INVARIANT:
+        low = base
+    else:
+        total, top, mass = accumulate(
+            total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, base, low, scale,
+            KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=False, value_column=value_column,
+        )  # fmt: skip
     total, top, mass = accumulate(
         total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, low, high, scale,
         KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=True, last=last, value_column=value_column,

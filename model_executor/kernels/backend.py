@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -26,6 +28,9 @@ __all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Variants = Mapping[Callable[..., Any], Callable[..., Any]]  # a kernel's `triton` -> what runs in its place
+
+_variants = ContextVar[Variants | None]("variants", default=None)
 
 
 def constant(value: float) -> Any:
@@ -51,10 +56,24 @@ class Kernel(Generic[P, R]):
             with torch.autocast(kind, enabled=False):
                 return self(*args, **kwargs)
         if first.is_cuda:
-            return self.triton(*args, **kwargs)
+            return self.on_gpu()(*args, **kwargs)
         if self.traced is not None and isinstance(first.shape[0], torch.SymInt):
             return self.traced(*args, **kwargs)
         return self.reference(*args, **kwargs)
+
+    def on_gpu(self) -> Callable[P, R]:
+        variants = _variants.get()
+        return self.triton if variants is None else variants.get(self.triton, self.triton)
+
+
+@contextmanager
+def using(variants: Variants | None) -> Iterator[None]:
+    """For the calls that this thread makes within the block. None is the usual kernels."""
+    token = _variants.set(variants)
+    try:
+        yield
+    finally:
+        _variants.reset(token)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ device, so the host never learns the routing, and an expert without tokens costs
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -63,12 +63,19 @@ def _sum_reference(outputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:
+    if len(banks) == 1 and x.shape[0] == 1 and not out_of:
+        return vector_experts(x, routes.chosen, routes.weights, banks[0])
+    return grouped_experts(x, routes, banks, out_of, multiply=_multiply)
+
+
+def grouped_experts(
+    x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0, *, multiply: Callable[..., None]
+) -> Tensor:
+    """`fused_experts` in three launches. `multiply` makes the two products, and is called as `_multiply` is."""
     tokens, slots = routes.weights.shape
     first = banks[0]
     if len(banks) > 1:
         assert all(b.activation == first.activation and b.gate_up_bias is None and b.down_bias is None for b in banks)
-    elif tokens == 1 and not out_of:
-        return vector_experts(x, routes.chosen, routes.weights, first)
     hidden = x.shape[1]
     downs = [bank.down for bank in banks]
     load = expert_load(tokens, slots, out_of or routes.counts.shape[0])
@@ -77,11 +84,11 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_o
     # Rows are scaled to fp8 as a whole, so there the narrower bank's must not end in garbage.
     new = x.new_zeros if kind == NATIVE_FP8 and len(banks) > 1 else x.new_empty
     inner = new(tokens * slots, max(down.shape[2] for down in downs))  # in expert order
-    _multiply(x, inner, routes, [bank.gate_up for bank in banks], first.gate_up_bias, first.activation, kind, load)
+    multiply(x, inner, routes, [bank.gate_up for bank in banks], first.gate_up_bias, first.activation, kind, load)
 
     new = x.new_zeros if out_of else x.new_empty
     outputs = new(tokens * slots, hidden)  # in visit order
-    _multiply(inner, outputs, routes, downs, first.down_bias, None, kind, load)
+    multiply(inner, outputs, routes, downs, first.down_bias, None, kind, load)
     return _sum_triton(outputs, routes.weights)
 
 

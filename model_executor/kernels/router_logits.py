@@ -12,12 +12,15 @@ from model_executor.kernels.vector import dot_rows
 
 
 def partial_logits(
-    x: Tensor, text: Tensor, image: Tensor | None, token_types: Tensor | None, counts: Tensor, block: int
+    x: Tensor, text: Tensor, image: Tensor | None, token_types: Tensor | None, counts: Tensor, block: int, rows: int
 ) -> Tensor:
-    """x [tokens, hidden] times the gate of each token's type, as sums [splits, tokens, block] that add up to that."""
+    """x [tokens, hidden] times the gate of each token's type, as sums [splits, tokens, block] that add up to that.
+
+    The kernel, its tile and the splits are those that suit so many `rows`, a power of two.
+    """
     tokens, hidden = x.shape
     experts = counts.shape[0]
-    if tokens == 1 and image is None:
+    if rows == 1 and image is None:
         logits = x.new_empty(1, 1, block, dtype=torch.float32)
         launch(
             _vector_logits_kernel, (text.shape[0],), x, text, logits, counts,
@@ -25,7 +28,6 @@ def partial_logits(
         )  # fmt: skip
         return logits
     gates = 1 if image is None else 2
-    rows = power_of_two(tokens)
     tile = router_tile(x.dtype == torch.bfloat16, rows, block)
     # Few tokens would leave the whole gate to one program, so the hidden axis is split among many.
     at_once = card_of(x.device).processors * (8 // tile.warps)

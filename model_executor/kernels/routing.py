@@ -116,8 +116,9 @@ def _shared_weight(x: Tensor, gate: Gate) -> Tensor:
 
 def route_triton(
     x: Tensor, gates: Sequence[Gate], token_types: Tensor | None, rule: Rule, live_rows: Tensor | None = None,
-    extra_logits: Tensor | None = None,
+    extra_logits: Tensor | None = None, as_for_rows: int | None = None,
 ) -> Routes:  # fmt: skip
+    """Given `as_for_rows`, any number of tokens takes the kernels that so many would."""
     assert x.is_contiguous() and len(gates) == (1 if token_types is None else 2)
     tokens, hidden = x.shape
     text, image = gates[0], _NO_GATE
@@ -135,17 +136,18 @@ def route_triton(
         x.new_empty(experts, tokens, dtype=torch.int32),
     )
     block = power_of_two(max(text_experts, image_experts, 16))
-    logits = partial_logits(x, text.weight, image.weight, token_types, routes.counts, block)
+    rows = as_for_rows or power_of_two(tokens)
+    logits = partial_logits(x, text.weight, image.weight, token_types, routes.counts, block, rows)
     if extra_logits is not None:
         logits[0, :, :text_experts].add_(extra_logits)
-    m = 1 if tokens <= 512 else 16
+    m = 1 if rows <= 512 else 16
     tallies = (None, None) if live_rows is None else (text.tally, image.tally)
     shared_gate_input = None if text.shared_gate is None else x
     launch(
         _select_kernel, (cdiv(tokens, m),), logits, text.bias, image.bias, token_types, live_rows, *tallies,
         text.logit_bias, text.expert_scale, text.shared_gate, shared_gate_input, *routes,
         tokens, text_experts, image_experts, *rule,
-        HIDDEN=hidden, SPLITS=logits.shape[0], M=m, N=block, ALONE=tokens == 1, num_warps=1 if m == 1 else 4,
+        HIDDEN=hidden, SPLITS=logits.shape[0], M=m, N=block, ALONE=rows == 1, num_warps=1 if m == 1 else 4,
     )  # fmt: skip
     return routes
 

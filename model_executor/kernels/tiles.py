@@ -20,6 +20,8 @@ Table = dict[str, dict[str, dict[str, list]]]  # card -> operation and shape -> 
 #: The format of fp8 weights that meet fp8 inputs on the tensor cores, instead of being unpacked.
 NATIVE_FP8 = "native-fp8"
 _MOST_COLUMNS = 256  # of attention's sums, that the registers hold for a tile of many rows
+#: Where the loop over a matrix's inputs has one step, Triton starts the sum at the bias, which rounds differently.
+ONE_TILE_INPUTS = 128
 SHIPPED_TABLE = Path(__file__).with_name("tiles.json")
 
 
@@ -132,6 +134,29 @@ def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outpu
         rule = Tile(128, 256, 64, warps=8, stages=4, tma=card.hopper)
     measured = _measured(card, itemsize, table_key(kind or "experts", outputs, inputs), load)
     return measured or _fit(rule, card, 1 if kind == NATIVE_FP8 else itemsize, inputs)
+
+
+@cache
+def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bool) -> Tile:
+    """For plain 16-bit matrices that each meet `load` rows. None is split, and none has fewer than 64 rows.
+
+    With fewer, Hopper would multiply by another instruction.
+    """
+    if inputs <= ONE_TILE_INPUTS:
+        rule = Tile(64, 64, 64, warps=4, stages=3)
+    elif load > 64 and not dense:
+        rule = Tile(128, 256, 64, warps=8, stages=4)
+    elif load > 256:
+        rule = Tile(128, 128, 64, warps=8, stages=3)
+    elif load > (64 if dense else 16):
+        rule = Tile(64, 128 if outputs > 8192 or not dense else 64, 64, warps=4, stages=4 if dense else 3)
+    elif dense and outputs < 64 * card.processors:
+        rule = Tile(64, 32, 128, warps=4, stages=4)
+    elif load <= 0.25:  # Three programs fit a processor, so one token's experts all run at once.
+        rule = Tile(64, 64, 64, warps=4, stages=4)
+    else:
+        rule = Tile(64, 64, 128, warps=4, stages=3)
+    return _fit(replace(rule, tma=card.hopper and not dense), card, 2, inputs)
 
 
 @cache

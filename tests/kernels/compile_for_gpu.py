@@ -29,8 +29,10 @@ from model_executor.kernels import (
     experts,
     gating,
     grouping,
+    invariant,
     latent,
     linear,
+    logprobs,
     low_rank,
     ngrams,
     norm,
@@ -41,6 +43,7 @@ from model_executor.kernels import (
     sampling,
     sandwich,
     unpack,
+    unsplit_product,
     vector,
 )
 from model_executor.kernels.activation import SILU, Activation
@@ -295,13 +298,38 @@ def launch_adapters():
         )
 
 
+def launch_invariant():
+    """ERNIE-4.5-VL-28B's sizes, in every tile that `batch_invariant` takes."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def variant(kernel):
+        return invariant.VARIANTS[kernel.triton]
+
+    gate = routing.Gate(empty(64, 2560, dtype=torch.float32), empty(1, 64, dtype=torch.float32))
+    banks = [Bank(empty(n, 2 * width, 2560), empty(n, 2560, width)) for n, width in [(66, 1536), (64, 512)]]
+    for tokens in (1, 32, 256, 1024, 8192):
+        x, ints, cache = empty(tokens, 2560), empty(tokens, dtype=torch.int32), empty(64, 4, 128)
+        variant(linear.linear)(x, empty(3584, 2560))
+        variant(linear.linear)(x, empty(24576, 2560), empty(24576), SILU)
+        routes = variant(routing.route)(x, [gate, gate], ints, routing.Rule(6, 2, 1e-12))
+        variant(experts.fused_experts)(x, routes, banks)
+        kept, sequences = LayerCache((cache, cache), ints, ints, ints), Sequences(*[ints] * 4, int(tokens == 1))
+        variant(attention.paged_attention)(empty(tokens, 28, 128)[:, :20], kept, sequences, attention.Scoring(0.1))
+        variant(logprobs.ranked_logprobs)(empty(tokens, 103424), 0)
+    variant(linear.linear)(x, empty(1000, 2560))
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"name": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack}
+    used = {"shared": kernel.metadata.shared, "registers": registers, "stack": stack}
+    products = re.findall(r"\b((?:wg)?mma)\S*\.m\d+n\d+(k\d+)", kernel.asm["ptx"])
+    return {"name": kernel.name, **used, "instructions": sorted({" ".join(each) for each in products})}
 
 
 def pretend(capability):
@@ -332,6 +360,7 @@ def compiled_kernels():
         latent.expanded,
         store,
         linear,
+        logprobs,
         low_rank,
         ngrams,
         norm,
@@ -342,6 +371,7 @@ def compiled_kernels():
         sampling,
         sandwich,
         unpack,
+        unsplit_product,
         vector,
         hopper_attention,
         hopper_int4,
@@ -388,6 +418,8 @@ if __name__ == "__main__":
                 launch_gemma4(torch.bfloat16 if kept.itemsize == 1 else kept, kept)
             elif group == "drafts":
                 launch_drafts()
+            elif group == "invariant":
+                launch_invariant()
             elif group == "adapters":
                 launch_adapters()
             elif group == "latent":

@@ -9,15 +9,19 @@ import pytest
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
-def compile_to_fit(capability, *groups):
-    """The names of the kernels."""
+def compiled(capability, *groups):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_for_gpu.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(script.parents[2])
     kernels = json.loads(subprocess.check_output([sys.executable, script, str(capability), *groups], env=environment))
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []
-    return {kernel["name"] for kernel in kernels}
+    return kernels
+
+
+def compile_to_fit(capability, *groups):
+    """The names of the kernels."""
+    return {kernel["name"] for kernel in compiled(capability, *groups)}
 
 
 def test_a_decoding_step_and_an_fp8_product_compile():
@@ -62,3 +66,14 @@ def test_the_adapters_kernels_compile(capability):
 def test_latent_attention_fits_every_card(capability):
     wanted = {"_store_kernel", "_heads_kernel", "_latent_kernel", "_latent_prefix_kernel", "_expand_kernel"}
     assert wanted <= compile_to_fit(capability, "latent", "other-latents")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "instruction"), [(90, "wgmma k16"), (86, "mma k16")])
+def test_invariant_steps_share_their_kernels_or_their_instruction(capability, instruction):
+    kernels = compiled(capability, "invariant")
+    names = [kernel["name"] for kernel in kernels]
+    for name in ("_logits_kernel", "_select_kernel", "_sum_kernel", "_prompt_kernel", "_log_softmax_kernel"):
+        assert names.count(name) == 1, name
+    products = [each for each in kernels if each["name"] in ("_unsplit_kernel", "_experts_kernel", "_product_kernel")]
+    assert {tuple(kernel["instructions"]) for kernel in products} == {(instruction,)}

@@ -57,11 +57,11 @@ class _Blocks(TensorDescriptor):
 
 def multiply(
     x: Tensor, out: Tensor, routes: Routes | None, weights: Sequence[Tensor], bias: Tensor | None,
-    gated: Activation | None,
+    gated: Activation | None, invariant: bool = False,
 ) -> None:  # fmt: skip
     """As `experts.grouped_product`, where a `bias` needs a single bank.
 
-    Without `routes`, every row meets the one matrix, which must be `gated`.
+    Without `routes`, every row meets the one matrix. If `invariant`, the sigmoid is that of the Triton kernels.
     """
     if x.data_ptr() % 16:
         x = x.clone()
@@ -79,7 +79,8 @@ def multiply(
     launch(
         _product_kernel, (card_of(x.device).processors,), out, rows, text, image, bias,
         ticket_counter(x.device), counts, visits, tokens,
-        GATHER=gather, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, **activation_constants(gated),
+        GATHER=gather, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, INVARIANT=invariant,
+        **activation_constants(gated),
     )  # fmt: skip
 
 
@@ -97,7 +98,8 @@ def _product_kernel(
     out_ptr: gl.tensor, x: gl.tensor, text: gl.tensor, image: gl.tensor, bias_ptr: gl.tensor,
     tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
     FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr,
-    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr, SLOTS: gl.constexpr, OVERLAP: gl.constexpr,
+    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr, SLOTS: gl.constexpr,
+    INVARIANT: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: gl.constexpr = text.block_shape[0]
     x_blocks = gl.allocate_shared_memory(text.dtype, [STAGES, WORKERS * ROWS, K], operand_layout(2))
@@ -106,8 +108,10 @@ def _product_kernel(
     wait(OVERLAP)
     let_next_start(OVERLAP)
     gl.warp_specialize([
-        (_work, (rings, out_ptr, bias_ptr, visits_ptr, tokens, 0, OUT_STRIDE, FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
-        (_work, (rings, out_ptr, bias_ptr, visits_ptr, tokens, 1, OUT_STRIDE, FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
+        (_work, (rings, out_ptr, bias_ptr, visits_ptr, tokens, 0, OUT_STRIDE, INVARIANT,
+                 FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
+        (_work, (rings, out_ptr, bias_ptr, visits_ptr, tokens, 1, OUT_STRIDE, INVARIANT,
+                 FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
         (_load, (rings, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS)),
     ], [4, 4], REGISTERS)  # fmt: skip
 
@@ -176,10 +180,18 @@ def _sigmoid(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _result(total: gl.tensor, blocks: gl.tensor, activation: gl.tuple) -> gl.tensor:
+def _tritons_sigmoid(x: gl.tensor) -> gl.tensor:
+    return 1 / (1 + gl.exp(-x))
+
+
+@gluon.jit
+def _result(total: gl.tensor, blocks: gl.tensor, activation: gl.tuple, INVARIANT: gl.constexpr) -> gl.tensor:
     if blocks.shape[1] == 2:
         gate, up = _halves(total)
-        total = _activate(gate, up, activation, _sigmoid)
+        if INVARIANT:
+            total = _activate(gate, up, activation, _tritons_sigmoid)
+        else:
+            total = _activate(gate, up, activation, _sigmoid)
     return total.to(blocks.dtype)
 
 
@@ -210,7 +222,7 @@ def _store(
 @gluon.jit
 def _work(
     rings: gl.tuple, out_ptr: gl.tensor, bias_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
-    WORKER: gl.constexpr, OUT_STRIDE: gl.constexpr,
+    WORKER: gl.constexpr, OUT_STRIDE: gl.constexpr, INVARIANT: gl.constexpr,
     FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's result stays in registers, and is stored piece by piece while the tensor cores start on the next."""
@@ -219,7 +231,7 @@ def _work(
     PIECES: gl.constexpr = N // HALVES // _PIECE
     by_row: gl.constexpr = gl.SliceLayout(1, row_layout(1, _PIECE))
     nothing = gl.zeros([ROWS, N], gl.float32, product_layout(N))
-    result = _result(nothing, blocks, (FUNCTION, ALPHA, LIMIT, UP_OFFSET))
+    result = _result(nothing, blocks, (FUNCTION, ALPHA, LIMIT, UP_OFFSET), INVARIANT)
     row, column_tile = gl.full([ROWS], -1, gl.int32, by_row), 0
     order, taken, turn = next_order(orders, 0), 0, 0
     while field(order, 0) > 0:
@@ -238,7 +250,8 @@ def _work(
                             _store(out_ptr, column_tile * (N // HALVES), row, result, INDEX, OUT_STRIDE)
                     if step == gl.minimum(PIECES, steps) - 1:
                         row = done + gl.arange(0, ROWS, by_row)
-                        if HALVES == 1:  # The second product's rows go to visit order, the first one's to expert order.
+                        # The second product's rows go to visit order, the first one's to expert order.
+                        if HALVES == 1 and visits_ptr is not None:
                             row = gl.load(visits_ptr + field(order, 1).to(gl.int64) * tokens + row, row < count, -1)
                         else:
                             row = gl.where(row < count, row + field(order, 4), -1)
@@ -248,7 +261,7 @@ def _work(
             release(ring, stage)
             if bias_ptr is not None:
                 total += bias.to(gl.float32)[None, :]
-            result = _result(total, blocks, (FUNCTION, ALPHA, LIMIT, UP_OFFSET))
+            result = _result(total, blocks, (FUNCTION, ALPHA, LIMIT, UP_OFFSET), INVARIANT)
             column_tile = field(order, 5)
         else:  # An expert's last tile has no rows for this worker.
             for step in range(steps):
