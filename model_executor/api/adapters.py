@@ -25,6 +25,8 @@ class AdapterControl:
         adapters = self._worker.adapters
         if self._worker.model.implementation != "native":
             raise ConfigError(f"Adapters need a model file, and this model runs through transformers' modules. {MERGE}")
+        if self._worker.invariant:
+            raise ConfigError(f"batch_invariant does not cover adapters. {MERGE}")
         if name in self.names.all():
             raise ConfigError(f"There is an adapter {name!r} already. Remove it first, or choose another name.")
         self._free_idle()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from model_executor.api.adapters import AdapterControl
+from model_executor.api.invariance import require_invariant_model, require_invariant_settings
 from model_executor.api.training import TrainingControl
 from model_executor.cache.manager import CacheManager
 from model_executor.config.settings import Settings
@@ -73,6 +74,8 @@ def start(settings: Settings, state_dict: Mapping[str, Any] | None) -> Parts:
     checkpoint = Checkpoint.of(settings)
     settings = checkpoint.fill_in(settings)
     require_cache_support(settings, device)
+    if settings.batch_invariant:
+        require_invariant_settings(settings, device)
     if not _is_split(settings):
         model = build_model(settings, checkpoint, phases=phases)
         return _assemble(model, settings, checkpoint, device, state_dict, phases)
@@ -120,6 +123,8 @@ def _assemble(
     shard: Shard | None = None,
 ) -> Parts:
     phases.end("build")
+    if settings.batch_invariant:
+        require_invariant_model(model, settings)
     filled_in = settings
     tokenizer = load_tokenizer(checkpoint.tokenizer_folder)
     check_template(settings.chat_template, tokenizer)

@@ -17,6 +17,7 @@ from model_executor.bench import floor
 from model_executor.bench.accuracy import check_accuracy
 from model_executor.bench.adapters import time_adapters
 from model_executor.bench.baseline import time_transformers
+from model_executor.bench.batchings import time_batchings
 from model_executor.bench.chat import time_chats
 from model_executor.bench.embedding import time_embedding
 from model_executor.bench.http import time_http
@@ -28,6 +29,7 @@ from model_executor.bench.startup import time_startup
 from model_executor.bench.timing import kernel_profile, send, time_workload
 from model_executor.bench.training import time_training
 from model_executor.bench.workloads import (
+    BATCHINGS,
     OVER_HTTP,
     SESSIONS,
     SPECULATING,
@@ -80,6 +82,9 @@ def run_suite(settings: Settings, names: list[str], *, baseline: bool, profile: 
             yield from _time_model(settings, on_model, variants, device, baseline, profile)
         if speculating := [name for name in names if name in SPECULATING]:
             yield from time_speculation(settings, speculating)
+        if batchings := [name for name in names if name in BATCHINGS]:
+            _free_memory()
+            yield from time_batchings(settings, batchings)
         for name in filter(WITH_TOOLS.__contains__, names):
             _free_memory()
             yield {"workload": name, **time_chats(settings, WITH_TOOLS[name])}

@@ -64,6 +64,7 @@ WITH_ADAPTERS = {"batch32-lora": "batch32"}  # the same work, spread over LoRA a
 WITH_DRAFTS = {f"{name}-drafts": name for name in ("single", "batch32", "mixed256", "decode8")}
 DRAFT_STEPS = {"draft-step1": "single", "draft-step32": "batch32"}  # one decoding step of that workload
 SPECULATING = (*WITH_DRAFTS, *DRAFT_STEPS, "rewrite")
+BATCHINGS = {"batchings": "batch32", "batchings-image": "image1"}  # one request of that workload, in random batches
 SESSIONS = {"session1": 1, "session32": 32}  # how many step together
 
 

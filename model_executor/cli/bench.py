@@ -5,12 +5,20 @@ import json
 import sys
 from typing import Any
 
-from model_executor.bench.workloads import OVER_HTTP, SESSIONS, SPECULATING, WITH_ADAPTERS, WITH_TOOLS, WORKLOADS
+from model_executor.bench.workloads import (
+    BATCHINGS,
+    OVER_HTTP,
+    SESSIONS,
+    SPECULATING,
+    WITH_ADAPTERS,
+    WITH_TOOLS,
+    WORKLOADS,
+)
 from model_executor.cli.options import add_settings, settings_of
 from model_executor.core.errors import ConfigError, printable, suggest
 
 _ON_THEIR_OWN = ("embed", "moe-layer", "startup", "scheduling", "update")
-NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, *SPECULATING, *_ON_THEIR_OWN)
+NAMES = (*WORKLOADS, *OVER_HTTP, *WITH_TOOLS, *WITH_ADAPTERS, *SESSIONS, *SPECULATING, *BATCHINGS, *_ON_THEIR_OWN)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(_describe(row), file=table, flush=True)
     if arguments.json:
         print(json.dumps({**report, "results": rows}, indent=2))
-    return 0 if all(row["accuracy"]["passed"] for row in rows if row.get("accuracy")) else 1
+    accurate = all(row["accuracy"]["passed"] for row in rows if row.get("accuracy"))
+    return 0 if accurate and not any(row.get("failed") for row in rows) else 1
 
 
 def _describe(row: dict[str, Any]) -> str:
@@ -51,6 +60,9 @@ def _describe(row: dict[str, Any]) -> str:
         line += f"   {row['ratio']:.3f} times the {twin} {_duration(row[twin])}"
     if "drafted_tokens" in row:
         line += f"   {row['accepted_tokens']:,} of {row['drafted_tokens']:,} drafts accepted"
+    if "batchings" in row:
+        line += f"   different results in {row['batchings']} batchings: {row['results']}"
+        line += f"   prompt logprobs {'equal' if row['replay_equal'] else 'differ from'} the sampled ones"
     if "sleep_seconds" in row:
         line += f"   sleep {_duration(row['sleep_seconds'])}, wake {_duration(row['wake_seconds'])}"
     if row.get("asleep_bytes") is not None:

@@ -241,6 +241,7 @@ class Settings:
         _count_or_auto, None, "A larger image is scaled down to this many pixels; auto is the checkpoint's."
     )
     prefix_caching: bool = option(_switch, True, "Reuse the KV cache of prompts that start alike.")
+    batch_invariant: bool = option(_switch, False, "Give a request the same logprobs, bit for bit, in any batch.")
     truncate: bool = option(_switch, False, "Cut a text that is too long to pool. A request's own `truncate` wins.")
     chat_template: str | None = option(_chat_template, None, "A Jinja file to use in place of the checkpoint's.")
     allow_special_tokens: bool = option(

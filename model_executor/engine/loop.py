@@ -190,7 +190,8 @@ class Engine:
             return
         has_prompts = chunks[-1].end - chunks[-1].start > 1
         probe = _probe(outputs.hidden) if scheduler.prefixes.enabled and has_prompts else None
-        pooled, draw = self._emit(chunks, outputs)
+        with self.worker.kernels():
+            pooled, draw = self._emit(chunks, outputs)
         if draw is not None:
             self.worker.inputs.keep_drawn(draw.tokens)
         scheduler.prefixes.save_states(chunks)

@@ -96,7 +96,8 @@ class Warmup:
             self._vision_run(self._processor)
 
     def sampler_run(self, requests: int) -> DummyRun:
-        return self._measure("sampler", requests, lambda: self._costliest_sampling(requests), "max_num_seqs")
+        with self._worker.kernels():
+            return self._measure("sampler", requests, lambda: self._costliest_sampling(requests), "max_num_seqs")
 
     def pooler_run(self, requests: int, task: str) -> DummyRun:
         setting = "max_num_batched_tokens" if task in PER_TOKEN_TASKS else "max_num_seqs"
@@ -166,6 +167,8 @@ class Warmup:
                 self._forward(rows, images)
             if generates and rows == 1:
                 self._sample(rows, Sampling())
+            elif generates and worker.invariant and rows < 2 * worker.max_sequences:  # Its head never goes to cuBLAS.
+                worker.logits(self._step_rows(rows)[:rows])
         # Each of attention's variants serves a range of counts that spans a factor of four or more.
         for count in sorted({min(4**power, worker.max_sequences) for power in range(6)}):
             decodes = [self._chunk(1)] * count

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from model_executor.config.settings import Settings
 from model_executor.core.batch import StepOutputs, StepShape
 from model_executor.core.prompt import Span
 from model_executor.core.request import CachedSequence, Chunk
+from model_executor.kernels import invariant
+from model_executor.kernels.backend import using
 from model_executor.kernels.launch import is_compiling
 from model_executor.models import Model
 from model_executor.weights.packed_weight import count_weights
@@ -54,6 +56,7 @@ class Worker:
     def __init__(self, model: Model, settings: Settings, max_length: int, link: Link | None = None) -> None:
         self.model, self.max_length = model, max_length
         self.link = link or Link()
+        self.invariant = settings.batch_invariant
         self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
         self.max_tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * max_length)
         self.max_sequences = min(settings.max_num_seqs, self.max_tokens)
@@ -76,7 +79,9 @@ class Worker:
         media = largest._replace(typed=model.token_type_count > 1, injected=self._injections > 0)
         layer_weights = count_weights(model.layers) // len(model.layers)
         whole = [index for index, kind in enumerate(self.layout.kinds) if kind.paged and kind.window is None]
-        self._shared_kind = whole[0] if whole and max_length > MIN_LENGTH else None
+        self._shared_kind = whole[0] if whole and max_length > MIN_LENGTH and not self.invariant else None
+        # Token types choose other variants of the kernels, so then a step of text alone has them too.
+        self._always_typed = self.invariant and media.typed
         shares = self._shared_kind is not None
         self.graph_shapes = GraphShapes(self.max_sequences, self.max_tokens, layer_weights, media, shares)
         self.graphs: Graphs | None = None
@@ -84,6 +89,10 @@ class Worker:
     def modules(self) -> nn.Module:
         """All that has weights here, or keeps something in the cache."""
         return self.model
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """Within this block, kernels are called in this runner's variants."""
+        return using(invariant.VARIANTS if self.invariant else None)
 
     def step_buffers(self) -> list[Tensor]:
         """Sleep moves them too: however small, each can keep a large block of the allocator from being freed."""
@@ -254,15 +263,18 @@ class Worker:
 
     def _own_logits(self, hidden: Tensor, slots: Tensor | None) -> Tensor:
         if slots is None:
-            return self.model.logits(hidden)
+            with self.kernels():
+                return self.model.logits(hidden)
         with self.adapters.rows.using(slots):
             return self.model.logits(hidden)
 
     def _run_model(
         self, shape: StepShape, embeds: Tensor, injected: Tensor | None, host_lengths: Sequence[int]
     ) -> StepOutputs:
+        if self._always_typed:
+            shape = shape._replace(typed=True)
         batch = self.inputs.batch(shape, self.storage.layer_tensors, injected, host_lengths)
-        with self.adapters.rows.using(self.inputs.adapters(shape)):
+        with self.kernels(), self.adapters.rows.using(self.inputs.adapters(shape)):
             return StepOutputs(self.model(embeds, batch), batch.outputs)
 
     def _new_rows(self, count: int, injected: bool) -> tuple[Tensor, Tensor | None]:
