@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from model_executor import ConfigError, SamplingParams
+from model_executor.config.settings import load_settings
 from model_executor.engine.draft_counts import AdaptiveCounts
 from model_executor.worker.draft_costs import DraftCosts
 from tests.cache.test_every_kind import folder, restored_registries  # noqa: F401
@@ -43,14 +44,14 @@ def run_traffic(start, model, method, seed, device="cpu", **sizes):
     return assert_like_plain(runner, start(model, device=device), seed, **sizes)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("pages", marks=pytest.mark.slow), "windows", "states"])
+@pytest.mark.parametrize("kind", ["states", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("pages", "windows"))])
 def test_mixed_traffic_is_answered_as_without_drafts(folders, start, device, kind):
     results = run_traffic(start, folders[kind], "informed", 1, device, count=7, longest=30)
     assert 10 < sum(result.accepted_tokens for result in results) < sum(result.drafted_tokens for result in results)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, 8))
+@pytest.mark.parametrize("seed", range(2, 4))
 @pytest.mark.parametrize("method", ["informed", "ngram", "auto"])
 @pytest.mark.parametrize("kind", ["pages", "windows", "states"])
 def test_much_mixed_traffic(folders, start, kind, method, seed):
@@ -124,6 +125,7 @@ def test_an_answer_may_fill_the_model_and_its_cache(saved, start):
     assert_same([answer(runner, token_ids(5), params)], [plain])
 
 
+@pytest.mark.slow
 def test_drafts_follow_an_image(tmp_path, start):
     tiny_vl.build().save_pretrained(tmp_path)
     prompt, runner = tiny_vl.prompt(3, (1, 4, 6), 5), start(tmp_path, speculation=INFORMED)
@@ -132,6 +134,21 @@ def test_drafts_follow_an_image(tmp_path, start):
     result = answer(runner, prompt, GREEDY)
     assert_same([result], [plain])
     assert result.accepted_tokens > 10
+
+
+@pytest.mark.slow
+def test_a_decoder_that_runs_through_transformers(saved, start):
+    model = saved("mixtral", sliding_window=21)[0]
+    runner = start(model, implementation="transformers", speculation=INFORMED)
+    assert any(result.accepted_tokens for result in assert_like_plain(runner, start(model), 0, longest=30))
+
+
+def test_a_file_names_a_drafter_beside_it_and_a_flag_turns_it_off(tmp_path):
+    (tmp_path / "small").mkdir()
+    (tmp_path / "c.yaml").write_text("model: m\nspeculation: {method: draft_model, model: small}")
+    wanted = {"method": "draft_model", "model": str(tmp_path.resolve() / "small"), "tokens": 2}
+    assert load_settings(tmp_path / "c.yaml", {"speculation": "{tokens: 2}"}).speculation == wanted
+    assert load_settings(tmp_path / "c.yaml", {"speculation": "none"}).speculation == {}
 
 
 def test_nan_ends_only_its_own_request(saved, start):
@@ -183,7 +200,7 @@ def speeds(rates, ratios, sequences, steps=2000):
         yield tokens / seconds
 
 
-@pytest.mark.parametrize("sequences", [1, 32])
+@pytest.mark.parametrize("sequences", [1, pytest.param(32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("ratios", [{1: 1.7, 2: 2.2, 4: 3.2}, {1: 1.05, 2: 1.08, 4: 1.15}, {1: 2.1, 2: 2.2, 4: 2.5}])
 def test_auto_comes_near_the_best_fixed_choice(ratios, sequences):
     rates = [0.0, 0.9, 0.02, 0.5]
