@@ -95,6 +95,7 @@ def test_the_next_step_starts_before_the_last_is_collected(saved, start, monkeyp
     assert events.count("_collect") == 40 - result.accepted_tokens < 25
 
 
+@pytest.mark.slow
 def test_a_processor_sees_only_real_tokens_while_others_draft(saved, start):
     model, seen = saved("llama")[0], []
     watched = SamplingParams(**GREEDY.given(), logits_processor=lambda ids, logits: seen.append(ids) or logits)
@@ -107,6 +108,7 @@ def test_a_processor_sees_only_real_tokens_while_others_draft(saved, start):
 
 
 @pytest.mark.parametrize("kind", ["windows", "states"])
+@pytest.mark.slow
 def test_an_answer_is_cached_as_far_as_without_drafts(folders, start, kind):
     params = SamplingParams(**GREEDY.given() | {"max_new_tokens": 30})
     plain, runner = start(folders[kind]), start(folders[kind], speculation=INFORMED)

@@ -87,8 +87,9 @@ def test_a_model_that_drafts_for_itself_is_always_right(saved, start):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5-moe", *(pytest.param(name, marks=slow) for name in ("glm4-moe-lite", "eagle3", "draft_model"))]
+    "name", ["qwen3.5-moe", "glm4-moe-lite", "eagle3", "draft_model"]
 )
+@slow
 def test_graphs_draft_as_plain_steps_do(pairs, start, device, name):
     model, speculation = pairs(name)
     settings = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 32}
