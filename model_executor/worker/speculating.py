@@ -19,6 +19,7 @@ from model_executor.core.batch import Batch, StepOutputs, StepShape
 from model_executor.core.errors import ConfigError
 from model_executor.core.request import Chunk, Request
 from model_executor.models import Model
+from model_executor.weights.sharding import speaks_for_its_forward
 from model_executor.worker.drafters import Drafter, Drafting, Fed, Limits
 from model_executor.worker.drafters.base import dense
 from model_executor.worker.graphs import Graphs
@@ -89,7 +90,7 @@ class SpeculatingWorker(Worker):
         kinds = self.layout.kinds
         layers = [layer for layer, specs in self.layout.layers.items() if not all(kinds[i].paged for i, _ in specs)]
         for layer in layers:
-            if layer in self._drafting_layers or not hasattr(layer, "keep_rows"):
+            if layer in self._drafting_layers or not speaks_for_its_forward(layer, "keep_rows"):
                 raise ConfigError(
                     f"speculation is set, but {type(layer).__name__} keeps a state that a rejected draft would change."
                 )

@@ -44,7 +44,9 @@ def run_traffic(start, model, method, seed, device="cpu", **sizes):
     return assert_like_plain(runner, start(model, device=device), seed, **sizes)
 
 
-@pytest.mark.parametrize("kind", ["states", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("pages", "windows"))])
+@pytest.mark.parametrize(
+    "kind", ["states", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("pages", "windows"))]
+)
 def test_mixed_traffic_is_answered_as_without_drafts(folders, start, device, kind):
     results = run_traffic(start, folders[kind], "informed", 1, device, count=7, longest=30)
     assert 10 < sum(result.accepted_tokens for result in results) < sum(result.drafted_tokens for result in results)

@@ -86,9 +86,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(saved, start):
     assert all(result.accepted_tokens == result.drafted_tokens > 15 for result in results)
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3.5-moe", "glm4-moe-lite", "eagle3", "draft_model"]
-)
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "glm4-moe-lite", "eagle3", "draft_model"])
 @slow
 def test_graphs_draft_as_plain_steps_do(pairs, start, device, name):
     model, speculation = pairs(name)
