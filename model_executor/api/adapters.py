@@ -23,8 +23,8 @@ class AdapterControl:
     def add(self, name: str | None, files: PeftFiles) -> bool:
         """Without a name it is the model's own. Returns whether steps now have launches that were not warmed up."""
         adapters = self._worker.adapters
-        if self._worker.model.implementation != "native":
-            raise ConfigError(f"Adapters need a model file, and this model runs through transformers' modules. {MERGE}")
+        if sealed := self._worker.model.sealed:
+            raise ConfigError(f"Adapters need a model file, and {sealed}. {MERGE}")
         if self._worker.invariant:
             raise ConfigError(f"batch_invariant does not cover adapters. {MERGE}")
         if name in self.names.all():

@@ -22,7 +22,6 @@ from model_executor.worker.memory import Memory, cache_slabs, memory_of
 from model_executor.worker.speculating import make_worker
 from model_executor.worker.worker import Worker
 
-_TEXT_PARTS = ("embed_tokens", "embeddings", "layers", "norm", "lm_head")
 _EDIT_BYTES = 24  # for each logit of the rows that are edited apart, or reported: a few float32 copies
 _TABLE_BYTES = 8  # for each logit of a request: its bias and its count
 _USEFUL_TOKENS = 8192  # of KV cache
@@ -95,8 +94,8 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
         problem = f"{problem} It would fit with quantization: {spelt(remedy)}."
     elif problem is not None and _stored_as_it_runs(checkpoint):
         problem = f"{problem} These weights load as they are stored: inspect the original for a smaller scheme."
-    elif problem is not None and model.implementation == "transformers":
-        problem = f"{problem} Through transformers' modules, weights can be neither quantised nor split."
+    elif problem is not None and model.sealed:
+        problem = f"{problem} {model.sealed}, where weights can be neither quantised nor split."
     elif problem is not None:
         problem = f"{problem} No quantization would make it fit; tensor_parallel splits a model over several GPUs."
     return Plan(
@@ -106,7 +105,7 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
         layers=model.config.num_layers,
         layout=_layout(model, checkpoint, names),
         layout_from="tensor names" if names else "config",
-        parameters=_count(model),
+        parameters=count_weights(model),
         active_parameters=_active(model),
         dtype=str(worker.dtype).removeprefix("torch."),
         max_model_len=worker.max_length,
@@ -123,7 +122,9 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
 def _rank_plan(share: Model) -> RankPlan:
     attention = next((module for module in share.layers.modules() if hasattr(module, "kv_heads")), None)
     heads = getattr(attention, "heads", share.config.num_heads)
-    return RankPlan(_count(share), _bytes(share), heads, getattr(attention, "kv_heads", share.config.num_kv_heads))
+    return RankPlan(
+        count_weights(share), _bytes(share), heads, getattr(attention, "kv_heads", share.config.num_kv_heads)
+    )
 
 
 def spelt(quantization: Mapping[str, str]) -> str:
@@ -167,8 +168,7 @@ def _fit(worker: Worker, settings: Settings, device: str, memory: Memory) -> tup
 
 def _remedy(worker: Worker, settings: Settings, checkpoint: Checkpoint, memory: Memory) -> dict[str, str] | None:
     """The mildest setting that fits with a cache of some use, or else the one that leaves the largest cache."""
-    native = worker.model.implementation == "native"
-    parts = {weights.part for weights in packable(worker.model.layers) if native}
+    parts = set() if worker.model.sealed else {weights.part for weights in packable(worker.model.layers)}
     candidates = [
         {part: name for part, name in zip(WEIGHT_PARTS, step, strict=True) if name and part in parts}
         | _cache_scheme(settings)
@@ -213,20 +213,13 @@ def _layout(model: Model, checkpoint: Checkpoint, names: Collection[str]) -> str
     return "flat" if "vision_config" in checkpoint.config and "text_config" not in checkpoint.config else "transformers"
 
 
-def _count(module: nn.Module | None) -> int:
-    return 0 if module is None else count_weights(module)
-
-
 def _bytes(model: nn.Module) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 
 
 def _active(model: Model) -> int:
     """The decoder, less the experts that a text token does not visit."""
-    active = sum(map(_count, (getattr(model, name, None) for name in _TEXT_PARTS)))
-    if model.implementation == "transformers":  # Its parts have other names.
-        active = _count(model)
-    return active - sum(_declared(model, "idle_parameters"))
+    return sum(map(count_weights, model.text_modules())) - sum(_declared(model, "idle_parameters"))
 
 
 def _declared(model: Model, method: str) -> list[int]:

@@ -34,8 +34,8 @@ def export(settings: Settings, name: str | os.PathLike[str], *, static: bool = F
         checkpoint.refuse_adapters(settings, "export")
         settings = checkpoint.fill_in(settings)
         model = build_model(settings, checkpoint)
-        if model.implementation != "native":
-            raise ConfigError(f"{settings.model} runs through transformers' modules, and only a model file can export.")
+        if model.sealed:
+            raise ConfigError(f"{model.sealed}, and only a model file can export.")
         if static:
             require_decoder(model)
         write_small_files(model, settings, checkpoint, folder)

@@ -13,6 +13,7 @@ from model_executor.weights.sharding import Shard, resize
 from model_executor.weights.slots import Cut, Joined, Slot, Slots, split_rows
 
 BIAS = "moe_statics.e_score_correction_bias"
+_NO_EXPERTS = Cut(0, 0, 0, 0)
 
 
 class Router(Float32Layer):
@@ -99,6 +100,19 @@ class Experts(Layer):
                 resize(self, name, {0: routed.size + shared.size})
         return [*range(routed.start, routed.end), *range(self.routed + shared.start, self.routed + shared.end)]
 
+    def give_up_shared(self) -> "SharedBank":
+        """They keep their numbers, and this rank's share of them."""
+        own_routed, (count, hidden, width) = len(self._own_routed), self.down.shape
+        with torch.device(self.down.device):
+            bank = SharedBank(hidden, width, self.gated, count - own_routed).to(self.down.dtype)
+        bank.shared, self.shared = self.shared, 0
+        bank.width_cut = self.width_cut
+        if self.held:
+            bank.held, self.held = (_NO_EXPERTS, self.held[1]), (self.held[0], _NO_EXPERTS)
+        for name in ("gate_up", "down"):
+            resize(self, name, {0: own_routed})
+        return bank
+
     @property
     def _whole_width(self) -> int:
         return self.width_cut.whole if self.width_cut else self.down.shape[2]
@@ -178,10 +192,10 @@ class Experts(Layer):
 
 
 class SharedBank(Experts):
-    """A shared MLP that cannot be cut into experts. The kernels take it as a second bank, of one expert."""
+    """A shared MLP that cannot be cut into experts, or has another format. The kernels take it as a second bank."""
 
-    def __init__(self, hidden_size: int, width: int, activation: Activation) -> None:
-        super().__init__(hidden_size, width, 0, 1, activation)
+    def __init__(self, hidden_size: int, width: int, activation: Activation, count: int = 1) -> None:
+        super().__init__(hidden_size, width, 0, count, activation)
 
     def packable(self) -> Packable:
         return Packable("text_experts", self, ("gate_up", "down"))

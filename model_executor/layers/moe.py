@@ -241,6 +241,11 @@ class TextMoE(_Bank):
     def all_experts(self) -> Sequence[Experts]:
         return (self.experts,) if self.shared_bank is None else (self.experts, self.shared_bank)
 
+    def set_shared_apart(self) -> None:
+        """Before weights are packed or loaded: the shared experts become a bank, whose format may be its own."""
+        if self.experts.shared:
+            self.shared_bank = self.experts.give_up_shared()
+
     def idle_parameters(self) -> int:
         each = count_weights(self.experts) // self.experts.down.shape[0]
         return each * (self.experts.routed - self.rule.top_k)

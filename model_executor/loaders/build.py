@@ -14,13 +14,14 @@ from model_executor.core.registry import MODELS
 from model_executor.kernels.backend import HAS_TRITON
 from model_executor.layers import Pooler, WeightMap
 from model_executor.layers.base import swap_layers
+from model_executor.loaders.architectures import why_unknown
 from model_executor.loaders.as_trained import as_published
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.exported import load_exported, map_exported, restore_layouts
 from model_executor.loaders.load import derive_weights, load_weights, randomize_weights
 from model_executor.loaders.manifest import Manifest
 from model_executor.loaders.plugins import import_plugins
-from model_executor.loaders.quantized import QuantizedSource, lay_out_by_config, lay_out_by_tensors
+from model_executor.loaders.quantized import QuantizedSource, lay_out_by_config, lay_out_by_tensors, listed_floats
 from model_executor.loaders.quantized_formats import read_format, refuse_undeclared
 from model_executor.loaders.quantized_formats.base import Format
 from model_executor.loaders.room import room_for_weights
@@ -78,7 +79,7 @@ def build_model(
     config = cls.read_config(checkpoint.config)
     if phases is not None:
         phases.end("config")
-    _require_positions(settings, config)
+    _require_possible(settings, config)
     dtype = _dtype(settings, config.raw, form)
     with torch.device("meta"), _SkippingInit():
         model = cls(config)
@@ -87,8 +88,6 @@ def build_model(
             model.pooling = Pooler(read_pooling_config(checkpoint, config))
         swap_layers(model, settings.layers)
     model.to(dtype)
-    if settings.fp8_cache and not config.causal:
-        raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
     if shard is not None:
         model.split(shard)
     if checkpoint.manifest is not None:
@@ -96,7 +95,8 @@ def build_model(
     elif form is None:
         quantize_layers(model.layers, settings.quantization)
     else:
-        lay_out_by_config(model, model.layers, form, settings.quantization)
+        floats = listed_floats(model, form, checkpoint.tensor_names())
+        lay_out_by_config(model, model.layers, form, settings.quantization, floats)
     if shard is not None and (form or checkpoint.manifest):
         require_whole_groups(model.layers)
     return model.eval()
@@ -106,7 +106,7 @@ def _build_through_transformers(cls: Any, settings: Settings, checkpoint: Checkp
     from model_executor.loaders import through_transformers
 
     model = through_transformers.build(cls, settings, checkpoint, _dtype(settings, checkpoint.config))
-    _require_positions(settings, model.config)
+    _require_possible(settings, model.config)
     _choose_tasks(model, [cls.__name__], settings.runner)
     if "embed" in model.tasks:
         with torch.device("meta"):
@@ -114,7 +114,9 @@ def _build_through_transformers(cls: Any, settings: Settings, checkpoint: Checkp
     return model.eval()
 
 
-def _require_positions(settings: Settings, config: ModelConfig) -> None:
+def _require_possible(settings: Settings, config: ModelConfig) -> None:
+    if settings.fp8_cache and not config.causal:
+        raise ConfigError("quantization.kv_cache is set, but this model is an encoder, which has no KV cache.")
     if (settings.max_model_len or 0) > config.max_positions:
         raise ConfigError(
             f"max_model_len is {settings.max_model_len}, but the model has {config.max_positions} positions. Lower it."
@@ -147,11 +149,11 @@ def _fill(
     model: Model, settings: Settings, checkpoint: Checkpoint, device: torch.device, state_dict: Mapping[str, Any] | None
 ) -> None:
     tied = model.config.tied_head
+    if settings.weights == "random" and state_dict is not None:
+        raise ConfigError("A state_dict is given, but weights is random. Leave one of them out.")
+    if model.sealed:
+        return _fill_through_transformers(model, settings, checkpoint, device, state_dict)
     if settings.weights == "random":
-        if state_dict is not None:
-            raise ConfigError("A state_dict is given, but weights is random. Leave one of them out.")
-        if model.implementation == "transformers":
-            return _fill_through_transformers(model, None, device)
         if tied and isinstance(model, CausalLM):
             model.tie_head()
         randomize_weights(model, device)
@@ -159,9 +161,7 @@ def _fill(
         return
     if checkpoint.manifest is not None and state_dict is None:
         return _fill_from_export(model, settings, checkpoint, checkpoint.manifest, device)
-    stored = as_published(checkpoint.tensors() if state_dict is None else StateDictSource(state_dict), model)
-    if model.implementation == "transformers":
-        return _fill_through_transformers(model, stored, device, callers=state_dict is not None)
+    stored = _stored(model, checkpoint, state_dict)
     form = read_format(checkpoint.config)
     if form is None:
         refuse_undeclared(stored.shapes)
@@ -170,6 +170,7 @@ def _fill(
         _drop_absent_head(model, source.shapes)
     if isinstance(source, QuantizedSource):
         lay_out_by_tensors(model, model.layers, source, model.weight_map(source.shapes))
+        require_whole_groups(model.layers)
     load_weights(model, source, model.weight_map(source.shapes), device)
     model.loaded_names = frozenset(source.shapes)
     _fill_pooling(model, device)
@@ -185,12 +186,17 @@ def _fill_pooling(model: Model, device: torch.device) -> None:
         load_weights(layer, SafetensorsSource(dense.folder), WeightMap({r"^linear\.": ""}), device)
 
 
+def _stored(model: Model, checkpoint: Checkpoint, state_dict: Mapping[str, Any] | None) -> TensorSource:
+    return as_published(checkpoint.tensors() if state_dict is None else StateDictSource(state_dict), model)
+
+
 def _fill_through_transformers(
-    model: Any, stored: TensorSource | None, device: torch.device, *, callers: bool = False
+    model: Any, settings: Settings, checkpoint: Checkpoint, device: torch.device, state_dict: Mapping[str, Any] | None
 ) -> None:
     from model_executor.loaders import through_transformers
 
-    through_transformers.fill(model, stored, device, callers=callers)
+    stored = None if settings.weights == "random" else _stored(model, checkpoint, state_dict)
+    through_transformers.fill(model, stored, device, callers=state_dict is not None)
     if stored is None:
         randomize_weights(model.pooling.dense, device)
     else:
@@ -240,7 +246,7 @@ def _drop_absent_head(model: CausalLM, keys: Collection[str]) -> None:
 
 
 def _model_class(config: Mapping[str, Any], implementation: str) -> Any:
-    """A registered `Model`, or one of transformers' causal language models."""
+    """A registered `Model`, or one of transformers' causal language models or encoders."""
     names = config.get("architectures")
     if not names or not isinstance(names, list):
         raise CheckpointError(
@@ -258,9 +264,10 @@ def _model_class(config: Mapping[str, Any], implementation: str) -> Any:
             return MODELS[name]
     if config.get("is_encoder_decoder"):
         raise CheckpointError(f"The architecture {names[0]!r} is an encoder-decoder model, which is not implemented.")
-    from model_executor.models.auto.architecture import decoder_class  # It imports transformers' models.
+    from model_executor.models.auto.architecture import decoder_class  # They import transformers' models.
+    from model_executor.models.auto.encoder import encoder_class
 
-    if (cls := decoder_class(config)) is not None:
+    if (cls := decoder_class(config) or encoder_class(config)) is not None:
         if implementation == "native":
             raise ConfigError(f"implementation is native, but {cls.__name__} has no model file. Set it to auto.")
         return cls
@@ -269,7 +276,4 @@ def _model_class(config: Mapping[str, Any], implementation: str) -> Any:
             f"implementation is transformers, but {names[0]!r} is not the installed transformers' causal language "
             f"model of the type {config.get('model_type')!r}. A checkpoint's own code is never run."
         )
-    # Nobody typed this name, so the nearest one is another model, and no correction.
-    raise CheckpointError(
-        f"The architecture {names[0]!r} is unknown. A plugin can register it. Known are: {', '.join(sorted(MODELS))}."
-    )
+    raise CheckpointError(why_unknown(config, MODELS))

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from model_executor.core.errors import CheckpointError
 from model_executor.kernels.packed import GROUPS, Packed
+from model_executor.layers import TextMoE
 from model_executor.loaders.load import allocate
 from model_executor.loaders.manifest import MANIFEST, Manifest
 from model_executor.loaders.tensors import TensorSource
@@ -21,6 +22,7 @@ from model_executor.weights.slots import Slot, Slots
 from model_executor.weights.weight_map import LoadPlan, WeightMap
 
 _RENAMED = WeightMap()
+_SHARED_APART = "shared_apart"  # in the layout of a bank that holds only routed experts
 
 Dtypes = tuple[torch.dtype | None, torch.dtype]  # the export's and the runner's
 
@@ -28,11 +30,21 @@ Dtypes = tuple[torch.dtype | None, torch.dtype]  # the export's and the runner's
 def packed_layouts(model: nn.Module) -> dict[str, Any]:
     """Layouts, not schemes: an export opens whatever rounded its weights, and however that changes later."""
     weights = {name: operand(module) for name, module in model.named_modules() if isinstance(module, PackedWeight)}
-    return {name: {"format": w.format, "group": w.group} for name, w in weights.items() if isinstance(w, Packed)}
+    layouts: dict[str, Any] = {
+        name: {"format": w.format, "group": w.group} for name, w in weights.items() if isinstance(w, Packed)
+    }
+    for name, module in model.named_modules():
+        if isinstance(module, TextMoE) and module.shared_bank is not None and f"{name}.experts.down" in layouts:
+            layouts[f"{name}.experts.down"][_SHARED_APART] = True
+    return layouts
 
 
 def restore_layouts(model: nn.Module, manifest: Manifest) -> None:
     """Give a model on the meta device the packed weights that the export stores."""
+    for name, module in list(model.named_modules()):
+        layout = manifest.packed.get(f"{name}.experts.down")
+        if isinstance(module, TextMoE) and isinstance(layout, Mapping) and layout.get(_SHARED_APART):
+            module.set_shared_apart()
     parameters = dict(model.named_parameters())
     for stored, layout in manifest.packed.items():
         if (name := _RENAMED.target(stored)) not in parameters:

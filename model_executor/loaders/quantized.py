@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from model_executor.core.errors import CheckpointError, ConfigError
 from model_executor.kernels.packed import Weight
+from model_executor.layers import MultimodalMoE, TextMoE
+from model_executor.loaders.as_trained import unwrapped
 from model_executor.loaders.quantized_formats.base import Format
 from model_executor.loaders.tensors import TensorSource
+from model_executor.models import Model
 from model_executor.weights.packed_weight import PackedView, PackedWeight
 from model_executor.weights.quantization import packable, scheme_names, set_scheme
-from model_executor.weights.slots import Slot, Unread, slots_of
+from model_executor.weights.slots import Joined, Slot, Unread, slots_of
 from model_executor.weights.weight_map import LoadPlan, WeightMap, as_weight
 
 
@@ -74,15 +77,40 @@ class QuantizedSource:
                 raise CheckpointError(f"{key} is stored as {tensor.dtype}, but {self.form.name} needs {dtypes[0]}.")
 
 
-def lay_out_by_config(model: nn.Module, layers: nn.Module, form: Format, setting: Mapping[str, str]) -> None:
-    """What config.json says is packed. It is all that a plan or random weights can go by."""
+def listed_floats(model: Model, form: Format, stored_names: Iterable[str]) -> dict[str, str] | None:
+    """The unquantised tensor of each slot that has one, by names alone. None if they show no quantised weight."""
+    slots = slots_of(model)
+    names = unwrapped(stored_names, slots)
+    taken = {key for keys in form.quantized_weights(names).values() for key in keys}
+    if not taken:
+        return None
+    weight_map = model.weight_map(names)
+    floats: dict[str, str] = {}
+    for name in names:
+        if name not in taken and name.rpartition(".")[2] not in form.extras:
+            slot = slots.get(target := weight_map.target(name))
+            floats |= dict.fromkeys(slot.parts if isinstance(slot, Joined) else [target], name)
+    return floats
+
+
+def lay_out_by_config(
+    model: nn.Module,
+    layers: nn.Module,
+    form: Format,
+    setting: Mapping[str, str],
+    floats: Mapping[str, str] | None = None,
+) -> None:
+    """For a plan or random weights. `floats` win over the config's lists, which may not spell names as we do."""
     for part, name in scheme_names(layers, setting).items():
         if name != form.scheme_name:
             raise ConfigError(
                 f"quantization asks for {part} in {name}, but the checkpoint is already quantised with {form.name}. "
                 "Leave the setting out, or load the unquantised checkpoint."
             )
-    _lay_out(model, layers, form, lambda slot: slot if form.leaves_out(slot) else None)
+    if floats is None:
+        _lay_out(model, layers, form, lambda slot: slot if form.leaves_out(slot) else None)
+    else:
+        _lay_out(model, layers, form, floats.get)
 
 
 def lay_out_by_tensors(model: nn.Module, layers: nn.Module, source: QuantizedSource, weight_map: WeightMap) -> None:
@@ -104,13 +132,28 @@ def _lay_out(model: nn.Module, layers: nn.Module, form: Format, float_key: Calla
     for name, slot in slots_of(model).items():
         if isinstance(slot, Slot) and isinstance(slot.view, PackedView):
             slot_names[slot.view.owner].append(name)
+    separable = _with_separable_shared(layers)
     for weights in packables:
         names = [name for weight in weights.weights for name in slot_names[weight]]
-        if floats := list(filter(None, map(float_key, names))):
-            # A partly packed Linear is unpacked. For a bank of experts, that would undo nearly all of the saving.
-            if weights.all_or_none and len(floats) < len(names):
-                raise CheckpointError(
-                    f"{floats[0]} is not quantised, or lacks {form.keys(floats[0])[-1]}, while other experts of its "
-                    "layer are. A layer's experts, the shared ones included, must all have one format."
-                )
+        floats = list(filter(float_key, names))
+        if not floats:
+            continue
+        if weights.owner in separable and all(".shared_experts." in name for name in floats):
             set_scheme(weights, None)
+            separable[weights.owner].set_shared_apart()
+            set_scheme(weights, form.scheme)
+        # A partly packed Linear is unpacked. For a bank of experts, that would undo nearly all of the saving.
+        elif weights.all_or_none and len(floats) < len(names):
+            key = float_key(floats[0]) or floats[0]
+            raise CheckpointError(
+                f"{key} is not quantised, or lacks {form.keys(key)[-1]}, while other experts of its layer are. "
+                "This layer's experts must all have one format."
+            )
+        else:
+            set_scheme(weights, None)
+
+
+def _with_separable_shared(layers: nn.Module) -> dict[nn.Module, TextMoE]:
+    """By their experts. The kernels take two banks, and a layer for images has both in use."""
+    paired = {module.text for module in layers.modules() if isinstance(module, MultimodalMoE)}
+    return {each.experts: each for each in layers.modules() if isinstance(each, TextMoE) and each not in paired}

@@ -56,8 +56,11 @@ class Model(nn.Module):
     #: The tokens whose embeddings and logits this rank has, unless it has all.
     vocabulary: Cut | None = None
 
-    #: Whose modules it runs: "native", or "transformers" for a decoder without a model file.
+    #: Whose modules it runs: "native", or "transformers" for a family without a model file.
     implementation: ClassVar[str] = "native"
+
+    #: Why its layers cannot be quantised, split, swapped, adapted or exported, if that is so.
+    sealed: str | None = None
 
     #: Why its forward pass cannot be captured in a CUDA graph, if that is so.
     uncapturable: str | None = None
@@ -90,6 +93,11 @@ class Model(nn.Module):
     def loaded_slots(self) -> Slots:
         """Where new values for its weights go."""
         return slots_of(self)
+
+    def text_modules(self) -> list[nn.Module]:
+        """Those that a text token passes through."""
+        names = ("embed_tokens", "embeddings", "layers", "norm", "lm_head")
+        return [module for name in names if (module := getattr(self, name, None)) is not None]
 
     def build_classifier(self, labels: int) -> None:
         """Add the layers of a `*ForSequenceClassification` checkpoint, under the names that it has for them."""

@@ -171,6 +171,7 @@ def _narrowed(raw: Mapping[str, Any]) -> dict[str, Any]:
     text = raw.get("text_config") or raw
     for part in (raw, text):
         part.pop("quantization_config", None)  # The random weights are plain.
+        part.pop("compression_config", None)
     sizes = {key: torch.tensor(value) for key, value in text.items() if key.endswith("intermediate_size") and value}
     common = math.gcd(*(width for size in sizes.values() for width in size.flatten().tolist()))
     factor = common // _LEAST_WIDTH if common and common % _LEAST_WIDTH == 0 else 1

@@ -90,6 +90,14 @@ def test_a_wrappers_architecture_or_none(names, saved, start, tmp_path, caplog):
     assert "is read as Qwen3ForCausalLM" in caplog.text
 
 
+def test_a_class_of_another_model_type_is_warned_of(saved, start, tmp_path, caplog):
+    folder, reference = saved("llama")
+    assert_matches(answer(start(copy_of(folder, tmp_path / "a", architectures="LlamaForCausalLM"))), reference)
+    assert not caplog.records
+    start(copy_of(folder, tmp_path / "b", model_type="granite"))
+    assert "transformers would run it as GraniteForCausalLM" in caplog.text
+
+
 def test_an_encoder_with_only_a_model_type(start, tmp_path):
     reference = save_bert(tmp_path)
     runner = start(tmp_path, config_overrides={"architectures": None})

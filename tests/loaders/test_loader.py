@@ -153,7 +153,10 @@ def test_random_weights_need_no_file_and_are_the_same_every_time(saved, start, d
     "family, changes, message",
     [
         ("llama", {"architectures": ["LamaForCausalLM"]}, "'LamaForCausalLM' is unknown.* LlamaForCausalLM"),
-        ("llama", {"architectures": ["NotWrittenModel"]}, r"is unknown\. A plugin can register it\. Known"),
+        ("llama", {"architectures": ["NotWrittenModel"]}, r"is unknown.* \[LlamaForCausalLM\]}. A plugin can"),
+        ("llama", {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "own code .* is never run"),
+        ("llama", {"architectures": ["GPT2Model"], "model_type": "gpt2"}, "GPT2Model has no model file.* their head"),
+        ("llama", {"architectures": ["Olmo2ForCausalLM"], "model_type": ...}, "no model_type"),
         ("llama", transformers.T5Config(architectures=["T5Model"]).to_dict(), "'T5Model' is an encoder-decoder"),
         ("llama", {"architectures": ..., "model_type": ...}, "architectures"),
         ("llama", {"num_hidden_layers": 4}, r"lacks model\.layers\.3\."),

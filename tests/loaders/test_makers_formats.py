@@ -23,6 +23,7 @@ from tests.support.exporting import exported
 from tests.support.tiny import assert_matches
 from tests.support.tiny_text import copy_of
 from tests.weights.test_quantization import answer, model_of
+from tests.weights.test_sharding import assert_shares_add_up
 
 MAKERS = {"compressed": makers.COMPRESSED, "gptq": makers.GPTQ, "modelopt": makers.MODELOPT}
 NAMES = [f"{maker}-{name}" for maker, names in MAKERS.items() for name in names]
@@ -46,6 +47,14 @@ def with_weights(config, **changes):
     config = copy.deepcopy(config)
     config["config_groups"]["group_0"]["weights"] |= changes
     return config
+
+
+def held_bytes(runner):
+    return sum(weight.nbytes for weight in model_of(runner).parameters())
+
+
+def planned_bytes(folder):
+    return make_plan(Settings(str(folder), device="cpu")).memory.weight_bytes
 
 
 @pytest.fixture
@@ -126,8 +135,57 @@ def test_ignore_lists_are_honoured_also_by_the_plan(name, changes, publish, star
     folder, reference = publish({key: part for key, part in stored.items() if "attn" not in key}, config | changes)
     runner = start(folder)
     assert_matches(answer(runner), reference)
-    held = sum(weight.nbytes for weight in model_of(runner).parameters())
-    assert make_plan(Settings(str(folder), device="cpu")).memory.weight_bytes == held
+    assert planned_bytes(folder) == held_bytes(runner)
+    (folder / "model.safetensors").unlink()  # Now only the config tells.
+    assert planned_bytes(folder) == held_bytes(runner)
+
+
+def test_the_plan_goes_by_the_tensors_where_the_config_has_other_names(publish, start):
+    stored, config, _ = written("compressed-int4")
+    dense = {key: part for key, part in stored.items() if "attn" in key}
+    folder, _ = publish(dense, config | {"ignore": ["re:.*feed_forward.*", "re:.*experts.0.*"]})
+    assert planned_bytes(folder) == held_bytes(start(folder))
+
+
+@pytest.mark.parametrize("name", ["gptq-int4", pytest.param("compressed-fp8-channel", marks=pytest.mark.slow)])
+def test_shared_experts_may_be_left_out(name, publish, start, device, tmp_path):
+    stored, config, _ = written(name)
+    folder, reference = publish({key: part for key, part in stored.items() if "shared" not in key}, config)
+    runner = start(folder, device=device, warmup=device == "cuda")
+    assert sum(isinstance(part, PackedWeight) for part in model_of(runner).modules()) == 8
+    assert_matches(answer(runner), reference)
+    assert planned_bytes(folder) == held_bytes(runner)
+    out = exported(folder, tmp_path / "out")
+    assert_matches(answer(start(out)), reference)
+    for each in (folder, out):
+        assert_shares_add_up(each, 2, whole_experts=True)
+        if "fp8" in name:  # It has no groups to cut through.
+            assert_shares_add_up(each, 2, whole_experts=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [("compressed-fp8-tensor", "q_scale k_zero_point v_scale"), ("modelopt-fp8", "k_bias v_bias k_scale prob_scale")],
+)
+def test_what_was_calibrated_for_attention_is_passed_over(name, kinds, publish, start):
+    stored, config, _ = written(name)
+    folder, reference = publish(stored | {f"{QUERY}.{kind}": torch.ones(1) for kind in kinds.split()}, config)
+    assert_matches(answer(start(folder)), reference)
+
+
+def test_compressed_tensors_first_key_is_read(publish, start, tmp_path):
+    stored, config, _ = written("compressed-w8a8")
+    folder, reference = publish(stored, config)
+    folder = copy_of(folder, tmp_path / "old", quantization_config=..., compression_config=config)
+    assert_matches(answer(start(folder)), reference)
+
+
+def test_a_matrix_of_few_rows_with_zeros():
+    """As a delta net's gates are. Its zeros fill less than one word."""
+    stored, config, _ = written("compressed-int4-zeros")
+    rows = {"weight_packed": 4, "weight_scale": 4, "weight_zero_point": 1}
+    few = {f"{QUERY}.{kind}": stored[f"{QUERY}.{kind}"][:count].clone() for kind, count in rows.items()}
+    assert unpacked(few, config)[f"{QUERY}.weight"].equal(unpacked(stored, config)[f"{QUERY}.weight"][:4])
 
 
 def test_autogptqs_biases_of_zeros_are_passed_over(publish, start):

@@ -147,7 +147,7 @@ def test_a_missing_or_cut_shard_is_named(publish, start):
 
 @pytest.mark.parametrize(
     "options, message",
-    [({"quantized": r"\.experts\."}, "shared_experts.*one format"), ({"width": 64}, "width 64.*groups of 128")],
+    [({"quantized": r"\.shared_experts\."}, r"\.experts\.0.*one format"), ({"width": 64}, "width 64.*groups of 128")],
 )
 def test_shared_experts_that_cannot_join_the_bank_are_refused(options, message, publish, start):
     with pytest.raises(CheckpointError, match=message):

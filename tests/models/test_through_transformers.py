@@ -109,6 +109,8 @@ def test_a_warmed_up_runner_in_16_bits_is_close(made, start, device, kind):
         ("bart", {}, "counts positions"),
         ("roberta", {}, "numbers positions in its own way"),
         slow("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding window"),
+        slow("gemma", {"use_bidirectional_attention": True}, "not causal"),  # Its mask is causal all the same.
+        slow("jetmoe", {}, "values that it reads on the host"),
         # Its queries are scaled only from position 8,191 on.
         slow("llama4_text", {"layer_types": ["full_attention"] * 4}, "counts positions"),
     ],
@@ -251,6 +253,8 @@ def test_a_checkpoints_own_code_and_kernels_are_not_run(made, start, tmp_path):
         ("gpt_neox.layers.1.mlp.dense_4h_to_h.bias", None, r"lacks gpt_neox\.layers\.1\.mlp\.dense_4h_to_h\.bias"),
         ("gpt_neox.stray", torch.ones(2), r"holds gpt_neox\.stray"),
         ("gpt_neox.final_layer_norm.bias", torch.ones(2), r"bias has shape \[2\], but the config makes it \[64\]"),
+        ("embed_out.weight", torch.ones(256, 64, dtype=torch.int8), r"embed_out\.weight is stored as torch\.int8"),
+        ("embed_out.weight", torch.ones(256, 64).to(torch.float8_e4m3fn), r"stored as torch\.float8"),
     ],
 )
 def test_weights_that_do_not_match_are_named(made, start, tmp_path, name, value, message):
@@ -259,6 +263,18 @@ def test_weights_that_do_not_match_are_named(made, start, tmp_path, name, value,
     save_file({key: each.clone() for key, each in tensors.items() if each is not None}, folder / "model.safetensors")
     with pytest.raises(CheckpointError, match=message):
         start(folder)
+
+
+def test_gpt2s_matrices_lie_by_rows_and_outlive_sleep_and_updates(made, start):
+    source, reference = made("gpt2", scale_attn_by_inverse_layer_idx=True)
+    halves = {name: tensor / 2 for name, tensor in reference.state_dict().items()}
+    old_mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 512, 512, dtype=torch.uint8).tril()}
+    runner = start(source, state_dict=halves | old_mask)
+    assert runner.model.layers[0].mlp.c_fc.weight.T.is_contiguous()
+    runner.sleep()
+    runner.wake()
+    runner.update_weights(reference.named_parameters())
+    tiny.assert_matches(runner.generate([tiny.token_ids(9)], GREEDY)[0], reference)
 
 
 def test_a_state_dict_is_copied_and_sessions_and_pooling_work(made, start):

@@ -31,10 +31,16 @@ _FORMATS: dict[str, Callable[[Mapping[str, Any]], Format]] = {
 }
 
 
+def quantization_options(config: Mapping[str, Any]) -> Any:
+    """Wherever config.json has them. compressed-tensors' first releases had a key of their own."""
+    text = config.get("text_config")
+    of_text = text.get("quantization_config") if isinstance(text, Mapping) else None
+    return config.get("quantization_config") or of_text or config.get("compression_config")
+
+
 def read_format(config: Mapping[str, Any]) -> Format | None:
     """None for a checkpoint that is not quantised."""
-    text = config.get("text_config")
-    options = config.get("quantization_config") or (isinstance(text, Mapping) and text.get("quantization_config"))
+    options = quantization_options(config)
     if not options:
         return None
     method = options.get("quant_method") if isinstance(options, Mapping) else options

@@ -16,7 +16,10 @@ from model_executor.weights.slots import Unread
 
 Shape = tuple[int, ...]
 #: What a checkpoint calibrated for quantised activations and keys. We round neither by these.
-CALIBRATION = ("input_scale", "input_zero_point", "activation_scale", "output_scale", "k_scale", "v_scale", "kv_scale")
+CALIBRATION = (
+    *(f"{values}_{kind}" for values in ("input", "output", "q", "k", "v") for kind in ("scale", "zero_point")),
+    *("activation_scale", "kv_scale", "prob_scale"),
+)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 OTHERWISE = "Load the unquantised checkpoint with the `quantization` setting instead."
 

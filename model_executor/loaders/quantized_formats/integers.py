@@ -37,7 +37,7 @@ class Integers:
 
     def unpack(self, words: Tensor) -> Tensor:
         """[rows, words] -> uint8 [rows, values], each word's lowest bits first."""
-        values = words.contiguous().view(torch.uint8)
+        values = words.reshape(-1).contiguous().view(torch.uint8).view(*words.shape[:-1], -1)  # A row may be one word.
         return values if self.bits == 8 else torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
 
     def packed(self, values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Packed:

@@ -13,11 +13,11 @@ from model_executor.loaders.quantized_formats.nvfp4 import Nvfp4Format
 
 NAME = "modelopt"
 MODELOPT_CONFIG = "hf_quant_config.json"
+_CACHE_OFFSETS = ("k_bias", "v_bias")  # taken from keys and values before they are rounded, and then added again
 
 
 class ModelOptNvfp4(Nvfp4Format):
     name = NAME
-    extras = CALIBRATION
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
@@ -45,7 +45,9 @@ def modelopt(options: Mapping[str, Any]) -> Format:
             f"(only {', '.join(_ALGORITHMS)}). {OTHERWISE}"
         )
     patterns = (*names_under(options, "ignore"), *names_under(options, "exclude_modules"))
-    return form({**options, "modules_to_not_convert": list(patterns)})
+    chosen = form({**options, "modules_to_not_convert": list(patterns)})
+    chosen.extras = (*CALIBRATION, *_CACHE_OFFSETS)
+    return chosen
 
 
 def with_modelopt_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:

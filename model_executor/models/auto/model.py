@@ -1,6 +1,5 @@
 """A `Model` around one of transformers' causal language models."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,30 +11,21 @@ from torch import Tensor, nn
 from model_executor.core.batch import Batch
 from model_executor.core.errors import ConfigError
 from model_executor.core.model_config import ModelConfig
-from model_executor.models.auto.architecture import (
-    NO_INTERFACE,
-    Unfit,
-    positions_of,
-    read_config,
-    refusing,
-    require_only_pages,
-)
+from model_executor.models.auto.architecture import positions_of, read_config, refusing, require_only_pages
 from model_executor.models.auto.host_reads import Guard, Uncapturable, why_uncapturable
-from model_executor.models.auto.parts import fix_rope, fuse_dense_layers, fuse_experts
+from model_executor.models.auto.parts import fix_rope, fuse_dense_layers, fuse_experts, lay_out_by_rows
 from model_executor.models.auto.passes import PAGED, Step
 from model_executor.models.auto.survey import SURVEYED, Survey, survey
 from model_executor.models.auto.trial import OwnValues, try_out
+from model_executor.models.auto.wrapped import WrappedModel, head_of, layers_of, new_model
 from model_executor.models.base import Model
-from model_executor.weights.slots import Slot, Slots, slots_of
 
 _WATCHED_ROWS = (1, 16)
 
 
-class TransformersModel(Model):
-    """It starts around a model on the meta device, and then adopts one that has weights."""
-
+class TransformersModel(WrappedModel):
     tasks = ("generate", *Model.tasks)
-    implementation = "transformers"
+    attention = PAGED
 
     _decoder: nn.Module
     _head: nn.Module
@@ -46,29 +36,22 @@ class TransformersModel(Model):
             require_only_pages(cls, config)
             stated, positions = positions_of(config)
             with torch.device("meta"):
-                shape = _new(cls, config, dtype, SURVEYED)
+                shape = new_model(cls, config, dtype, SURVEYED)
             fix_rope(shape)
             found = survey(shape, positions)
-        with torch.device("meta"):
-            super().__init__(_model_config(known, shape, found, positions))
-        self.source_class, self.source_config = cls, config
-        #: More than `config.max_positions` where RoPE changes with the length from there on.
-        self.stated_positions = stated
+        super().__init__(_model_config(known, shape, found, positions), cls, config, stated)
         self.attentions = nn.ModuleList(found.attentions)
         self._survey = found
         self._hold(shape)
         fuse_experts(shape, found.top_k)
 
-    def new_source(self) -> Any:
-        """With transformers' own random weights, on the default device."""
-        return _new(self.source_class, self.source_config, self.embed_tokens.weight.dtype, PAGED)
-
     @torch.no_grad()
     def adopt(self, source: Any) -> None:
-        """`source` has the attention implementation `PAGED`. It is refused unless it passes its trial."""
+        """It is refused unless it passes its trial."""
         source.eval().requires_grad_(False)
         with refusing(type(source).__name__):
             fix_rope(source)
+            lay_out_by_rows(source)
             fuse_experts(source, self._survey.top_k)
             self._hold(source)
             self.config = replace(self.config, token_scale=float(getattr(self.embed_tokens, "embed_scale", 1)))
@@ -77,10 +60,6 @@ class TransformersModel(Model):
             self.uncapturable = next(filter(None, reasons), None)
         fuse_dense_layers(source)
         self._hold(source)
-
-    def loaded_slots(self) -> Slots:
-        """Under the names in the state dict of transformers' model."""
-        return {name: Slot.of(tensor) for name, tensor in self.source.state_dict().items()} | slots_of(self.source)
 
     def forward(self, embeds: Tensor, batch: Batch) -> Tensor:
         with Step(self.attentions, batch, embeds.dtype).running():
@@ -111,43 +90,9 @@ class TransformersModel(Model):
             return why_uncapturable(self, partial(self._decode, embeds, positions), embeds.device)
 
     def _hold(self, source: Any) -> None:
-        """Only `source` is a child. The other names lead into it, and would have its weights counted twice."""
-        self.source = source
         decoder = source.get_submodule(self._survey.decoder)
-        if "embed_tokens" in dict(self.named_children()):
-            del self.embed_tokens
-        vars(self).update(
-            embed_tokens=source.get_input_embeddings(),
-            layers=_layers_of(decoder),
-            _decoder=decoder,
-            _head=_without_decoder(source, self._survey.decoder.split("."), self._survey.output_class),
-        )
-
-
-def _new(cls: Any, config: Any, dtype: torch.dtype, attention: str) -> Any:
-    options = {"dtype": dtype, "attn_implementation": attention, "experts_implementation": "eager"}
-    try:
-        return cls._from_config(copy.deepcopy(config), **options).eval()
-    except KeyError as error:
-        if error.args == (attention,):  # It has a class for each implementation that it knows.
-            raise Unfit(NO_INTERFACE) from None
-        raise
-
-
-def _layers_of(decoder: nn.Module) -> nn.ModuleList:
-    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
-
-
-def _without_decoder(module: Any, path: list[str], output_class: Any) -> Any:
-    """A twin whose decoder returns its input. What is left is the head, with whatever the family does to logits."""
-    twin = copy.copy(module)
-    if path:
-        inner = _without_decoder(getattr(module, path[0]), path[1:], output_class)
-        vars(twin)["_modules"] = vars(module)["_modules"] | {path[0]: inner}
-    else:
-        twin.forward = lambda *_, inputs_embeds, **__: output_class(last_hidden_state=inputs_embeds)
-    return twin
+        head = head_of(source, self._survey.decoder.split("."), self._survey.output_class)
+        self.hold(source, decoder, _decoder=decoder, _head=head)
 
 
 def _model_config(raw: Mapping[str, Any], shape: Any, found: Survey, positions: int) -> ModelConfig:
@@ -156,7 +101,7 @@ def _model_config(raw: Mapping[str, Any], shape: Any, found: Survey, positions: 
         raw=raw,
         vocab_size=found.vocab_size,
         hidden_size=table.weight.shape[1],
-        num_layers=len(_layers_of(shape.get_submodule(found.decoder))),
+        num_layers=len(layers_of(shape.get_submodule(found.decoder))),
         num_heads=attention.heads,
         num_kv_heads=attention.kv_heads,
         head_dim=attention.head_dim,

@@ -12,6 +12,7 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention, Qwen3RotaryEmbedding
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock, Qwen3MoeTopKRouter
+from transformers.pytorch_utils import Conv1D
 
 from model_executor.kernels.activation import Activation
 from model_executor.kernels.linear import linear
@@ -55,6 +56,13 @@ def fix_rope(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(module, "rope_type", None) in ("dynamic", "longrope") and runs_like(module, *_PLAIN_ROPES):
             vars(module)["rope_type"] = "default"
+
+
+def lay_out_by_rows(model: nn.Module) -> None:
+    """GPT-2's matrices are [in, out]. In 16 bits a CPU is very slow with them, unless they lie as [out, in] do."""
+    for module in model.modules():
+        if isinstance(module, Conv1D):
+            module.weight.data = module.weight.T.contiguous().T
 
 
 def _is_rope(module: nn.Module) -> bool:

@@ -26,6 +26,7 @@ _SEQUENCES, _LENGTH = 2, 37  # No size in a model is likely to be this prime.
 _APPLIED = {"scaling", "softcap", "s_aux"}
 # The mask says all that the first three do, and the rest are not meant for attention.
 _IDLE = {"sliding_window", "is_causal", "position_ids", "dropout", "use_cache", "return_dict", "logits_to_keep"}
+_SIZED_BY_VALUES = "it sizes its tensors by a list of values that it reads on the host, so its masks cannot be checked"
 _aten = torch.ops.aten
 
 
@@ -51,8 +52,14 @@ def survey(model: Any, positions: int) -> Survey:
                 stack.enter_context(module.register_forward_hook(partial(_note_decoder, found, name, embeds.shape)))
             if hasattr(module, "_apply_gate"):
                 stack.enter_context(module.register_forward_hook(partial(_note_experts, found, name)))
-        with _Surveying(found, counted, positions).running(), counted:
-            logits = model(inputs_embeds=embeds, position_ids=ids, attention_mask=ids, use_cache=False).logits
+        stack.enter_context(_Surveying(found, counted, positions).running())
+        try:
+            with counted:
+                logits = model(inputs_embeds=embeds, position_ids=ids, attention_mask=ids, use_cache=False).logits
+        except RuntimeError:
+            if counted.gave_a_list:
+                raise Unfit(_SIZED_BY_VALUES) from None
+            raise
     if not found.attentions:
         raise Unfit(NO_INTERFACE)
     if counted.reach(logits):
@@ -84,6 +91,7 @@ class _CountedPositions(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._memory: dict[int, Any] = {}  # by storage, so that views and writes count too
+        self.gave_a_list = False
 
     def reach(self, *values: Any) -> bool:
         tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
@@ -98,6 +106,7 @@ class _CountedPositions(TorchDispatchMode):
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
         if func is _aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
+            self.gave_a_list = True
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="cpu")
         if func is _aten.nonzero.default and args[0].is_meta:
             return torch.empty(0, args[0].dim(), dtype=torch.int64, device="meta")
@@ -135,6 +144,8 @@ class _Surveying(Pass):
             raise Unfit("its attention's scale or cap is no fixed number")
         if rule not in self._windows:
             self._windows[rule] = _window_of(rule, self._positions)
+        if not getattr(module, "is_causal", True):  # Without padding, transformers goes by this and makes no mask.
+            raise Unfit("its attention is not causal")
         self._found.attentions.append(
             PagedAttention(
                 heads,
