@@ -26,7 +26,7 @@ from PIL import Image
 
 from model_executor import Runner, SamplingParams
 from model_executor.api import job
-from model_executor.cli import COMMANDS, _parse, main
+from model_executor.cli import COMMANDS, _parse, main, vllm_flags
 from model_executor.cli.files import MAX_LINE
 from model_executor.config import settings_file
 from model_executor.core.checkpoint_file import MAX_TEXT_BYTES
@@ -264,9 +264,12 @@ def test_the_flags_and_commands_that_are_named_exist(capsys):
             main([command, "--help"])
         assert re.search(rf"^\| \[.*`{command}`.*\]\(", PAGES["command-line"].read_text(), re.MULTILINE), command
     flag = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+    with pytest.raises(SystemExit):
+        main(["--help"])
     known = set(flag.findall(capsys.readouterr().out))
+    vllms = set(flag.findall(" ".join(vllm_flags.FLAGS)))
     for page, path in PAGES.items():
-        assert set(flag.findall(prose(path))) <= known, page
+        assert set(flag.findall(prose(path))) <= known | (vllms if page == "from-vllm" else set()), page
 
 
 def test_the_servers_options_are_listed():

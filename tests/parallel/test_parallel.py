@@ -182,6 +182,29 @@ def test_a_ranks_own_error_is_told(saved, start, tmp_path, monkeypatch):
         start(saved("qwen2")[0], tensor_parallel=2, plugins=["fussy_plugin"])
 
 
+SLOW_START = """
+import os, time
+from model_executor import register_layer
+from model_executor.layers import RMSNorm
+
+waits = [12] if os.getpid() != {leader} else []
+
+@register_layer("slow_at_first")
+class SlowAtFirst(RMSNorm):
+    def forward(self, *arguments):
+        time.sleep(waits.pop() if waits else 0)
+        return super().forward(*arguments)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_slow_in_warm_up_is_not_taken_for_dead(saved, start, tmp_path, restored_registries):  # noqa: F811
+    (plugin := tmp_path / "slow_start.py").write_text(SLOW_START.format(leader=os.getpid()))
+    folder, reference = saved("qwen2")
+    slow = {"plugins": [str(plugin)], "layers": {"rms_norm": "slow_at_first"}, "rank_timeout": 8}
+    assert_does_everything(start(folder, tensor_parallel=2, warmup=True, **slow, **LIMITS), reference)
+
+
 SCRIPT = """
 import os, signal, sys
 from model_executor import Runner, SamplingParams
