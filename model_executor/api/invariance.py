@@ -36,7 +36,7 @@ def require_invariant_device(device: torch.device) -> None:
 
 
 def require_invariant_model(model: Model, settings: Settings) -> None:
-    if model.implementation != "native":
+    if model.sealed:
         _refuse("a model that runs through transformers' modules")
     if not isinstance(model, CausalLM) or "generate" not in model.tasks:
         _refuse("a model that only pools")

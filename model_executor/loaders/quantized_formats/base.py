@@ -85,7 +85,7 @@ class Format(ABC):
         value = value.lower() if isinstance(value, str) else value
         if value not in implemented:
             raise CheckpointError(
-                f"config.json has {self.name} weights with {key} {value!r}, which is not implemented "
+                f"The checkpoint has {self.name} weights with {key} {value!r}, which is not implemented "
                 f"(only {', '.join(map(str, implemented))}). {OTHERWISE}"
             )
         return value
