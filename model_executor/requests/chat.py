@@ -88,7 +88,7 @@ class Chat:
         if conversation.continues and "tool_calls" in messages[-1]:
             raise RequestError("continue_final_message cannot go on with a message that has tool_calls.")
         variables = self._variables(conversation)
-        messages = self._fitted(list(map(self.format.fitted, messages)), variables)
+        messages = self._fitted(self.format.arranged(messages), variables)
         text = self._apply(messages, variables)
         self._check_text(text)
         typed: tuple[int, ...] = ()
@@ -150,9 +150,10 @@ class Chat:
         raise errors[0]
 
     def _forms(self, messages: list[Message]) -> Iterator[list[Message]]:
-        """Templates of text models expect strings. Those of vision models expect lists of parts, though not all do."""
+        """Templates of text models expect strings. A vision model's may need parts, or write a part unlike a string."""
         for form in history.forms(messages, self.format.rearranged):
             if self._processor is not None:
+                yield form
                 yield list(map(history.as_parts, form))
             yield list(map(history.as_string, form))
 

@@ -128,3 +128,17 @@ def test_calls_that_a_hermes_template_leaves_out_are_written_in_their_tags():
 def test_a_message_with_calls_cannot_be_continued(template):
     with pytest.raises(RequestError, match="cannot go on with a message that has tool_calls"):
         rendered(template, [user("Q"), calling("A")], continue_final_message=True)
+
+
+# Gemma 4's: a call's results come before its message's text, and any text there ends the turn.
+GEMMA = (
+    "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
+    "<|tool_call>{{ c.function.name }}<tool_call|>{{ messages[-1].content }}{% endfor %}"
+    "{{ m.content }}{{ '<end>' if m.role == 'user' or (m.tool_calls and m.content) }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("text", ["A", [{"type": "text", "text": "A"}], "\n", None])
+def test_gemmas_text_stays_before_its_calls_and_the_turn_stays_open(text):
+    said = "" if text in ("\n", None) else "A"
+    assert rendered(GEMMA, [user("Q"), calling(text), RESULT]) == f"Q<end>{said}<|tool_call>f<tool_call|>R"

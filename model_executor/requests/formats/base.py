@@ -47,6 +47,10 @@ class Format:
         """A message of the history, as the template needs it."""
         return message
 
+    def arranged(self, messages: list[Message]) -> list[Message]:
+        """The first form to try."""
+        return list(map(self.fitted, messages))
+
     def rearranged(self, messages: list[Message]) -> list[Message]:
         """The last form to try, if the template shows no other whole."""
         return messages

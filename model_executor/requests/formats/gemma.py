@@ -7,6 +7,7 @@ from model_executor.core.registry import register_format
 from model_executor.core.strict_json import from_json
 from model_executor.requests.formats import json_calls
 from model_executor.requests.formats.base import Format
+from model_executor.requests.history import Message, as_string
 from model_executor.requests.reader import ReplyForm, ReplyReader
 from model_executor.requests.rules import Rules, any_of, literal
 from model_executor.requests.scanner import Steps
@@ -27,6 +28,15 @@ class Gemma(Format):
     opener = "<|tool_call>"
     call_tags = (_CLOSER, _QUOTE)
 
+    def arranged(self, messages: list[Message]) -> list[Message]:
+        """The template would write a message's text after its calls' results, and then end the model's turn."""
+        arranged: list[Message] = []
+        for message in messages:
+            if message["role"] == "tool" and arranged and "tool_calls" in arranged[-1]:
+                arranged += _text_before_calls(arranged.pop())
+            arranged.append(message)
+        return arranged
+
     def read_calls(self, reply: ReplyReader) -> Steps[None]:
         yield from json_calls.expect(reply.text, "call:")
         name = yield from json_calls.read_name(reply)
@@ -44,6 +54,14 @@ class Gemma(Format):
             arguments = f"{rules.json(tool.held_parameters)} {rules.markup(_CLOSER)}" if held else '"{"'
             calls.append(f"{literal(name)} {arguments}")
         return f'"call:" {any_of(calls)}'
+
+
+def _text_before_calls(message: Message) -> list[Message]:
+    calls: Message = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+    content = as_string(message)["content"]
+    if isinstance(content, str) and not content.strip():
+        return [message | calls]
+    return [{name: value for name, value in message.items() if name != "tool_calls"}, calls]
 
 
 def _read_members(reply: ReplyReader) -> Steps[bool]:
