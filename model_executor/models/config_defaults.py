@@ -16,7 +16,7 @@ from model_executor.kernels.tiles import cache_folder
 
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Where transformers knows the model type, its config class supplies absent fields and today's spelling."""
+    """Where transformers knows the model, its config class supplies absent fields and today's spelling."""
     if "transformers" in sys.modules:  # Then there is little to save, and a plugin may have registered a config class.
         return _ask_transformers(given)
     try:
@@ -42,19 +42,31 @@ def _answer_file(given: Mapping[str, Any]) -> Path:
 
 
 def _ask_transformers(given: Mapping[str, Any]) -> dict[str, Any]:
-    from transformers import CONFIG_MAPPING
-
     raw = copy.deepcopy(dict(given))
     if "torch_dtype" in raw:
         raw.setdefault("dtype", raw.pop("torch_dtype"))
-    if raw.get("model_type") not in CONFIG_MAPPING:
+    if (cls := _config_class(raw)) is None:
         return raw
     try:
-        config = CONFIG_MAPPING[raw["model_type"]](**raw)
+        config = cls(**raw)
         known = config.to_dict()
     except Exception as error:  # Its validators raise several types.
-        raise CheckpointError(f"config.json is not a valid {raw['model_type']} config: {error}") from error
+        raise CheckpointError(
+            f"config.json is not a valid {raw.get('model_type') or cls.model_type} config: {error}"
+        ) from error
     return _with_aliases(config, known)
+
+
+def _config_class(raw: Mapping[str, Any]) -> Any:
+    """That of the model type, or else of the model's class. Defaults decide such things as which layers slide."""
+    import transformers
+
+    if raw.get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[raw["model_type"]]
+    if "vision_config" in raw and "text_config" not in raw:  # transformers' own configs have two levels.
+        return None
+    name = str(next(iter(raw.get("architectures") or ()), ""))
+    return getattr(getattr(transformers, name, None), "config_class", None)
 
 
 def _with_aliases(config: Any, known: dict[str, Any]) -> dict[str, Any]:

@@ -149,3 +149,11 @@ def test_memory_that_the_host_refuses_is_a_message(saved, start, monkeypatch):
     monkeypatch.setattr(load, "allocate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ConfigError, match="the host refuses the memory"):
         start(saved("llama")[0])
+
+
+@pytest.mark.parametrize("kind", ["of_its_own", ...])
+@pytest.mark.parametrize(("family", "left_out"), [("gemma2", "layer_types"), ("deepseek-v3", "rope_interleave")])
+def test_without_a_known_model_type_the_class_gives_the_defaults(family, left_out, kind, saved, start, tmp_path):
+    """The published configs have neither key, and no tensor shows what they mean."""
+    folder, reference = saved(family, **{"sliding_window": 5} if family == "gemma2" else {})
+    assert_matches(answer(start(copy_of(folder, tmp_path, model_type=kind, **{left_out: ...}))), reference)
