@@ -86,8 +86,9 @@ def make_plan(settings: Settings, gpu_bytes: int | None = None) -> Plan:
     checkpoint = Checkpoint.of(settings)
     settings = checkpoint.fill_in(settings)
     worker, names = _meta_worker(settings, checkpoint), checkpoint.tensor_names()
-    shares = [worker.model, *(_meta_model(settings, checkpoint, rank) for rank in range(1, settings.tensor_parallel))]
-    model = worker.model if len(shares) == 1 else _meta_model(replace(settings, tensor_parallel=1), checkpoint)
+    first = worker.model
+    shares = [first, *(_meta_model(settings, checkpoint, rank, first) for rank in range(1, settings.tensor_parallel))]
+    model = first if len(shares) == 1 else _meta_model(replace(settings, tensor_parallel=1), checkpoint, 0, first)
     memory, problem = _fit(worker, settings, device, available)
     remedy = None if problem is None else _remedy(worker, settings, checkpoint, available)
     if remedy is not None:
@@ -132,9 +133,9 @@ def spelt(quantization: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{part}: {name}" for part, name in quantization.items()) + "}"
 
 
-def _meta_model(settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> Model:
+def _meta_model(settings: Settings, checkpoint: Checkpoint, rank: int = 0, packed_like: Model | None = None) -> Model:
     shard = Shard(rank, settings.tensor_parallel, settings.expert_parallel)
-    model = build_model(settings, checkpoint, shard if shard.size > 1 else None)
+    model = build_model(settings, checkpoint, shard if shard.size > 1 else None, packed_like=packed_like)
     if (checkpoint.manifest or model.config).tied_head and isinstance(model, CausalLM):
         model.tie_head()
     return model

@@ -17,7 +17,7 @@ from model_executor.layers.base import swap_layers
 from model_executor.loaders.architectures import why_unknown
 from model_executor.loaders.as_trained import as_published
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.loaders.exported import load_exported, map_exported, restore_layouts
+from model_executor.loaders.exported import load_exported, map_exported, packed_layouts, restore_layouts
 from model_executor.loaders.load import derive_weights, load_weights, randomize_weights
 from model_executor.loaders.manifest import Manifest
 from model_executor.loaders.plugins import import_plugins
@@ -67,9 +67,16 @@ class _SkippingInit(TorchFunctionMode):
 
 
 def build_model(
-    settings: Settings, checkpoint: Checkpoint, shard: Shard | None = None, phases: Phases | None = None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    shard: Shard | None = None,
+    phases: Phases | None = None,
+    packed_like: Model | None = None,
 ) -> Model:
-    """The model on the meta device: its shapes and dtypes, without memory. It is whole unless a shard is given."""
+    """The model on the meta device: its shapes and dtypes, without memory. It is whole unless a shard is given.
+
+    `packed_like` is another share of it, whose formats need not be worked out again for each of many experts.
+    """
     settings = checkpoint.fill_in(settings)
     import_plugins(settings.plugins)
     cls = _model_class(checkpoint.config, settings.implementation)
@@ -90,8 +97,11 @@ def build_model(
     model.to(dtype)
     if shard is not None:
         model.split(shard)
+    if packed_like is not None:
+        restore_layouts(model, packed_layouts(packed_like))
+        return model.eval()
     if checkpoint.manifest is not None:
-        restore_layouts(model, checkpoint.manifest)
+        restore_layouts(model, checkpoint.manifest.packed)
     elif form is None:
         quantize_layers(model.layers, settings.quantization)
     else:

@@ -14,7 +14,7 @@ from model_executor.core.errors import CheckpointError
 from model_executor.kernels.packed import GROUPS, Packed
 from model_executor.layers import TextMoE
 from model_executor.loaders.load import allocate
-from model_executor.loaders.manifest import MANIFEST, Manifest
+from model_executor.loaders.manifest import MANIFEST
 from model_executor.loaders.tensors import TensorSource
 from model_executor.weights.packed_weight import PackedWeight, operand
 from model_executor.weights.schemes import Fp8, Int4, Int8, Mxfp4, Nvfp4, Scheme
@@ -39,14 +39,14 @@ def packed_layouts(model: nn.Module) -> dict[str, Any]:
     return layouts
 
 
-def restore_layouts(model: nn.Module, manifest: Manifest) -> None:
-    """Give a model on the meta device the packed weights that the export stores."""
+def restore_layouts(model: nn.Module, layouts: Mapping[str, Any]) -> None:
+    """Give a model on the meta device the packed weights that `packed_layouts` has found in another."""
     for name, module in list(model.named_modules()):
-        layout = manifest.packed.get(f"{name}.experts.down")
+        layout = layouts.get(f"{name}.experts.down")
         if isinstance(module, TextMoE) and isinstance(layout, Mapping) and layout.get(_SHARED_APART):
             module.set_shared_apart()
     parameters = dict(model.named_parameters())
-    for stored, layout in manifest.packed.items():
+    for stored, layout in layouts.items():
         if (name := _RENAMED.target(stored)) not in parameters:
             raise CheckpointError(f"{MANIFEST} has {stored} as quantised, but the model has no such weight.")
         path, _, attribute = name.rpartition(".")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from model_executor.cli import main
+from model_executor.layers.experts import Experts
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.worker import memory
 from tests.support.published import PUBLISHED, published_shapes
@@ -111,3 +112,14 @@ def test_the_estimate_is_near_what_warm_up_measures(inspect, start):
     runner = start(folder, device="cuda", weights="random", max_num_seqs=256, kv_cache_tokens="auto")
     assert 0.5 < plan["working_bytes"] / runner._parts.warmup.working_bytes < 2
     assert plan["kv_cache_tokens"] == pytest.approx(runner._parts.engine.cache.total * 16, rel=0.05)
+
+
+def test_further_ranks_take_the_first_ones_formats_without_listing_their_experts(inspect, monkeypatch):
+    """Listing them took most of a minute for DeepSeek-V3 on eight ranks."""
+    listed, named_slots = set(), Experts.named_slots
+    monkeypatch.setattr(Experts, "named_slots", lambda self, *names: listed.add(self) or named_slots(self, *names))
+    overrides = "{num_hidden_layers: 1}"
+    plan = inspect(PUBLISHED / "Qwen3-30B-A3B-FP8", "--tensor-parallel", "2", "--config-overrides", overrides)
+    assert len(listed) == 1
+    assert plan["ranks"][0] == plan["ranks"][1]
+    assert plan["quantization"] == {"linear": "fp8", "text_experts": "fp8"}
