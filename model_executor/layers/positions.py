@@ -106,6 +106,8 @@ class RotaryEmbeddings(Layer):
 
 def _frequencies(rope: Mapping[str, Any], dim: int, max_positions: int) -> tuple[Tensor, float]:
     """Radians per position for each pair, and the factor on cos and sin."""
+    if rope["rope_theta"] is None:
+        raise CheckpointError("config.json: rope_theta is null, but must be a number above 0.")
     plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     match kind := rope.get("rope_type", "default"):
         case "default":

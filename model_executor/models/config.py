@@ -24,6 +24,10 @@ _NUMBERS: dict[str, Check] = {
     **dict.fromkeys(("mscale_all_dim", "short_factor", "long_factor", "partial_rotary_factor", *_EPSILONS), number(0)),
     **dict.fromkeys(("rope_theta", "attn_logit_softcapping", "final_logit_softcapping"), number(0, above=True)),
 }
+_TOWER_SIZES = (
+    *("hidden_size", "intermediate_size", "num_heads", "num_attention_heads", "head_dim", "num_position_embeddings"),
+    *("patch_size", "temporal_patch_size", "spatial_merge_size", "pooling_kernel_size", "position_embedding_size"),
+)
 _TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("dtype", "torch_dtype"), (str | Mapping, "a name")),
     "model_type": (str, "a name"),
@@ -45,6 +49,7 @@ def text_fields(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def read_model_config(given: Mapping[str, Any], claims: Claims = None) -> ModelConfig:
     check_fields(given)
+    _check_tower(given.get("vision_config"))
     require_claimed(layer_differences(text_fields(given)), claims)
     return config_of(with_defaults(given))
 
@@ -98,3 +103,10 @@ def check_fields(fields: Mapping[str, Any]) -> None:
             raise CheckpointError(f"config.json: {key} is {brief(value)}, but must be {wanted}") from None
         if isinstance(value, Mapping) and (key in _TYPES or "rope_theta" in value):  # RoPE may be by type of layer.
             check_fields(value)
+
+
+def _check_tower(vision: Any) -> None:
+    """A plugin's tower may give a size in another form, such as a list."""
+    for key, value in vision.items() if isinstance(vision, Mapping) else ():
+        if key in _TOWER_SIZES and isinstance(value, int) and value < 1:
+            raise CheckpointError(f"config.json: the tower's {key} is {value}, but must be above 0.")

@@ -167,6 +167,7 @@ def test_random_weights_need_no_file_and_are_the_same_every_time(saved, start, d
         ("llama", {"dtype": [1]}, r"dtype is \[1\]"),
         ("llama", {"intermediate_size": -1}, "intermediate_size is -1"),
         ("llama", {"rope_parameters": {"rope_theta": "x"}}, "rope_theta is 'x'"),
+        ("llama", {"rope_parameters": {"rope_theta": None}}, "rope_theta is null"),
         ("ernie-moe", {"moe_layer_interval": 0}, "moe_layer_interval is 0"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"sliding_window": 32}, "sliding_window"),

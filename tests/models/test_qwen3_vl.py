@@ -259,6 +259,22 @@ def test_a_chat_through_qwens_template(checkpoint, start):
     assert type(runner.client.prompts.format) is FORMATS["hermes"]
 
 
+def test_a_string_stays_one_for_a_template_that_takes_it(checkpoint, start):
+    """Qwen's writes a newline after an empty part, and Gemma's a space after each of a system message's."""
+    folder = checkpoint()[0]
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    messages = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "R"},
+    ]
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    [result] = start(folder).chat(messages, SamplingParams(max_new_tokens=1))
+    assert result.prompt_token_ids == expected["input_ids"]
+
+
 def test_a_placeholder_that_a_user_types_is_text(checkpoint, start):
     parts = [{"type": "text", "text": GROUP}, {"type": "video", "video": FRAMES}]
     (result,) = start(checkpoint(False)[0]).chat([{"role": "user", "content": parts}], PARAMS)
@@ -337,6 +353,7 @@ def test_bad_media_is_refused(fields, message, checkpoint, start):
         ("vision_config", {"deepstack_visual_indexes": [2, 0]}, "deepstack_visual_indexes"),
         ("vision_config", {"deepstack_visual_indexes": [0, 4]}, "deepstack_visual_indexes"),
         ("vision_config", {"out_hidden_size": 32}, "out_hidden_size"),
+        ("vision_config", {"num_heads": 0}, "the tower's num_heads is 0"),
         ("text_config", {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [8, 8]}}, "mrope_section"),
         ("text_config", {"norm_topk_prob": False}, "norm_topk_prob"),
     ],
