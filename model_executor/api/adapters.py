@@ -8,6 +8,7 @@ from model_executor.loaders.peft_files import PeftFiles
 from model_executor.loaders.peft_options import MERGE
 from model_executor.requests.adapter_names import AdapterNames
 from model_executor.weights.weight_map import some_keys
+from model_executor.worker.memory import memory_of
 from model_executor.worker.warmup import Warmup
 from model_executor.worker.worker import Worker
 
@@ -20,8 +21,8 @@ class AdapterControl:
         self._warmup = warmup
         self.names = AdapterNames()
 
-    def add(self, name: str | None, files: PeftFiles) -> bool:
-        """Without a name it is the model's own. Returns whether steps now have launches that were not warmed up."""
+    def add(self, name: str | None, files: PeftFiles, *, warm_up: bool = False) -> None:
+        """Without a name it is the model's own. With `warm_up`, any new launches are compiled and captured."""
         adapters = self._worker.adapters
         if sealed := self._worker.model.sealed:
             raise ConfigError(f"Adapters need a model file, and {sealed}. {MERGE}")
@@ -37,6 +38,10 @@ class AdapterControl:
             adapters.load(slot, [len(part) for part in files], files)
             changed = self._worker.fit_adapters()
             self._require_applied(slot, files)
+            if changed and warm_up:
+                self._warmup.compile()
+                self._warmup.capture_graphs()
+            self._require_room()
         except BaseException:
             if self._worker.link.failure is None:
                 adapters.unload(slot)
@@ -46,7 +51,7 @@ class AdapterControl:
             self._worker.inputs.default_adapter = slot
         else:
             self.names.add(name, slot, files.digest())
-        return changed
+        self._warmup.update_plan()
 
     def remove(self, name: str) -> None:
         self.names.remove(name)
@@ -55,6 +60,15 @@ class AdapterControl:
     def _free_idle(self) -> None:
         for slot in self.names.take_idle():
             self._worker.adapters.unload(slot)
+
+    def _require_room(self) -> None:
+        """Once the cache is sized, an adapter could take the memory that a later step needs. Rank 0 needs the most."""
+        needed = self._warmup.working_bytes
+        if needed and (free := memory_of(self._worker.device).free) < needed:
+            raise ConfigError(
+                f"The adapter would leave {free >> 20} MiB free, and the largest step needs {needed >> 20}. "
+                "Remove another, name it in `adapters` at the start, or lower gpu_memory_utilization."
+            )
 
     def _require_applied(self, slot: int, files: PeftFiles) -> None:
         """A tower runs outside the step, and a layer may read a matrix without its adapters. Dummy runs show both."""

@@ -204,9 +204,8 @@ class Client:
         [folder] = replace(self.settings, adapters={name: source}).adapters.values()  # type: ignore[dict-item]
         parts, files = self._parts, read_adapter(folder)
         with self._engine.exclusive(), torch.inference_mode(False), torch.no_grad():
-            if parts.adapters.add(name, files) and self.settings.warmup:
-                parts.warmup.compile()
-                parts.warmup.capture_graphs()
+            with self._engine.worker.link.compiling():
+                parts.adapters.add(name, files, warm_up=self.settings.warmup)
 
     def remove_adapter(self, name: str) -> None:
         with self._engine.exclusive():

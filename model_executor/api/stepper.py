@@ -171,7 +171,10 @@ class Stepper:
         new = request.generated - place.counted
         if new:
             self._count(place, new)
-        piece = feed.take() if job.stream or ended else None
+        try:
+            piece = feed.take() if job.stream or ended else None
+        except UnavailableError as error:
+            return self._fail(job, error, "error")
         if piece is not None:
             self._deliveries[job].news.append((place.index, piece))
             if piece.finish_reason is not None:

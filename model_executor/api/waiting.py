@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from model_executor.api.client import Client
 from model_executor.api.work import Work
-from model_executor.core.errors import RequestError
+from model_executor.core.errors import RequestError, UnavailableError
 from model_executor.core.results import Piece
 from model_executor.requests.feed import Feed
 
@@ -44,13 +44,13 @@ def as_completed(
     While some run, the next is taken only if it is `ready`: the wait for it would hold them up.
     """
     active: list[tuple[Key, Work[T]]] = []
-    malformed: list[RequestError] = []
+    errors: list[RequestError] = []  # After one, no job is taken. It must not cost the others their work.
 
     def next_job() -> tuple[Key, Work[T]] | None:
         try:
-            return None if malformed or (active and not ready()) else next(jobs, None)
-        except RequestError as error:  # It has no key to be answered under, and must not cost the others their work.
-            malformed.append(error)
+            return None if errors or (active and not ready()) else next(jobs, None)
+        except RequestError as error:  # It has no key to be answered under.
+            errors.append(error)
             return None
 
     try:
@@ -59,7 +59,11 @@ def as_completed(
                 key, work = job
                 if work.feeds:
                     active.append(job)
-                    client.submit(work.feeds)
+                    try:
+                        client.submit(work.feeds)
+                    except UnavailableError as error:
+                        errors.append(error)
+                        active.pop()
                 else:
                     yield key, work.answer()
             if not active:
@@ -69,11 +73,16 @@ def as_completed(
                 client.step()
             for gone, index in enumerate(ended):
                 key, work = active.pop(index - gone)
-                yield key, work.answer()
+                try:
+                    answer = work.answer()
+                except UnavailableError as error:
+                    errors.append(error)
+                else:
+                    yield key, answer
     finally:
         client.abort(feed for _, work in active for feed in work.feeds)
-    if malformed:
-        raise malformed[0]
+    if errors:
+        raise errors[0]
 
 
 @contextmanager

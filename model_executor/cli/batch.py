@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,6 @@ from model_executor.requests.conversation import Conversation
 
 _OPTIONS = {spec.name for spec in fields(SamplingParams)} - {
     "logits_processor",
-    "n",
     "return_hidden_states",
     "return_routing",
 }
@@ -41,7 +40,7 @@ _KEYS = {"id", "prompt", "messages", "images", *_OPTIONS, *_CHAT_OPTIONS}
 _OPENAI_KEYS = {"custom_id", "method", "url", "body"}
 _RESULT_KEYS = {
     *("line", "checksum", "made_with", "error", "response", "finish_reason", "text", "token_ids", "prompt_tokens"),
-    *("content", "reasoning", "tool_calls", "logprobs", "prompt_logprobs"),
+    *("content", "reasoning", "tool_calls", "logprobs", "prompt_logprobs", "samples"),
 }
 
 
@@ -216,6 +215,16 @@ def _beside(folder: Path, source: Any) -> Any:
 
 
 def _fields_of(result: Result) -> Record:
+    """The first sample's, and with `n` a list of all. If one has failed, so has the line."""
+    record = _fields_of_sample(result)
+    if result.other_samples:
+        samples = [_fields_of_sample(replace(sample, prompt_logprobs=None)) for sample in result.samples]
+        errors = [sample["error"] for sample in samples if "error" in sample]
+        record |= {"samples": samples} | ({"finish_reason": "error", "error": errors[0]} if errors else {})
+    return record
+
+
+def _fields_of_sample(result: Result) -> Record:
     record: Record = {"finish_reason": result.finish_reason, "text": result.text, "token_ids": result.token_ids}
     record["prompt_tokens"] = len(result.prompt_token_ids)
     if result.content is not None:

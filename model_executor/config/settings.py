@@ -204,7 +204,7 @@ def _sampling(value: Any) -> SamplingParams:
     except RequestError as error:
         raise ConfigError(f"sampling: {error}") from None
     if params.n not in (None, 1):
-        raise ConfigError("sampling: n cannot have a default. Give it in a request, in Python or over HTTP.")
+        raise ConfigError("sampling: n cannot have a default. Give it in each request, or each line of --input.")
     return params
 
 

@@ -74,6 +74,8 @@ def admit_each(count: int, admit: Callable[[int], T]) -> list[T]:
     try:
         for index in range(count):
             admitted.append(admit(index))
+    except UnavailableError:  # It is about none of them.
+        raise
     except RequestError as error:
         raise PromptError(str(error), len(admitted), count) from error
     return admitted

@@ -88,6 +88,7 @@ class Request(CachedSequence):
     finish_reason: FinishReason | None = None
     error: str | None = None
     refusal: str | None = None  # the error, if its own options caused it
+    turned_away: bool = False  # It was held back, and the runner has then become unavailable.
     on_advance: Callable[[Request], None] | None = None  # after each new token and at its end, on the stepping thread
 
     @property

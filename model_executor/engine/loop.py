@@ -136,10 +136,13 @@ class Engine:
         with self.exclusive(even_if_unavailable=True):
             held, self._held = self._held or [], None
             for request in held:
-                if self.unavailable is not None:
-                    self._finish(request, "error", self.unavailable)
-                elif request.finish_reason is None:
+                if request.finish_reason is not None:
+                    continue
+                if self.unavailable is None:
                     self.scheduler.add(request)
+                else:
+                    request.turned_away = True
+                    self._finish(request, "error", self.unavailable)
 
     def close_session(self, sequence: CachedSequence) -> None:
         self.sessions.discard(sequence)

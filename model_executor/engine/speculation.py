@@ -6,6 +6,8 @@ that step's tokens have been collected, the request and its chunk move past thos
 
 from __future__ import annotations
 
+from weakref import WeakSet
+
 from model_executor.cache.prefixes import ANSWER_SAVES
 from model_executor.core.batch import StepOutputs
 from model_executor.core.params import Sampling
@@ -33,8 +35,9 @@ class SpeculatingEngine(Engine):
         self._wanted = 0  # drafts for the next step. It is chosen early, since a resting drafter must first wake up.
         self._drafts = 0  # of the step that was launched last
         self._moved = False  # whether requests have moved past the chunks of that step
+        self._overflowed: WeakSet[Request] = WeakSet()  # No step with one of these has drafts.
         self._saves_states = scheduler.prefixes.enabled and bool(self.cache.states)
-        #: Draws in place of a request that has ended since its step was launched.
+        #: Draws in place of a request that has ended, or started again, since its step was launched.
         self._stand_in = Request(
             token_ids=[0], prompt_length=1, max_length=1, finish_reason="abort",
             sampling=Sampling(temperature=0), rules=TokenRules(Sampling(), 1, frozenset()),
@@ -48,6 +51,8 @@ class SpeculatingEngine(Engine):
 
     def _may_draft(self, chunks: list[Chunk[Request]]) -> bool:
         if len(chunks) > self.worker.most_sequences[self._wanted] or not all(map(_decodes, chunks)):
+            return False
+        if self._overflowed and any(chunk.sequence in self._overflowed for chunk in chunks):
             return False
         return any(_limit(chunk.sequence) for chunk in chunks) and not self.worker.shares_prefix(chunks)
 
@@ -63,7 +68,9 @@ class SpeculatingEngine(Engine):
 
     def _emit(self, chunks: list[Chunk[Request]], outputs: StepOutputs) -> tuple[PooledRows | None, Draw | None]:
         for chunk in chunks if self._moved else ():
-            if chunk.sequence.computed > chunk.end:
+            if chunk.sequence in self._overflowed and chunk.sequence not in self.scheduler.running:
+                chunk.sequence = self._stand_in
+            elif chunk.sequence.computed > chunk.end:
                 chunk.start, chunk.end = chunk.sequence.computed - 1, chunk.sequence.computed
         self._moved = False
         pooled, draw = (None, self._verify(chunks, outputs)) if self._drafts else super()._emit(chunks, outputs)
@@ -105,8 +112,10 @@ class SpeculatingEngine(Engine):
         request, accepted = outcome.request, len(outcome.tokens) - 1
         request.drafted_tokens += outcome.drafted
         for index, token in enumerate(outcome.tokens):
-            if token == FAILED or request in verdict.errors:
+            if request in verdict.errors or (token == FAILED and not _may_start_again(request)):
                 return self._fail_draw(request, verdict)
+            if token == FAILED:
+                return self._start_again(request)
             if index < accepted:
                 request.accepted_tokens += 1
             elif accepted:
@@ -115,6 +124,17 @@ class SpeculatingEngine(Engine):
             self._append(request, token)
             if request.finish_reason is not None:
                 return
+
+    def _start_again(self, request: Request) -> None:
+        """A NaN in a draft's row spreads to the rows before it. Only a step without drafts shows whose it was."""
+        scheduler, was_paused = self.scheduler, request in self.scheduler.paused
+        self._overflowed.add(request)
+        self.cache.forget_states(request.last_answer_save)
+        scheduler.remove(request, tainted=True)
+        scheduler.pause(request)
+        if not was_paused:
+            scheduler.resume(request)
+        self.worker.sampler.release(request)
 
     def _move_on(self, request: Request, accepted: int) -> None:
         """Past drafts that are now among its tokens. Only then may their pages enter the prefix cache."""
@@ -130,9 +150,18 @@ def _decodes(chunk: Chunk[Request]) -> bool:
     return request.prompt_length <= chunk.start == request.known - 1
 
 
+def _reads_answer(request: Request) -> bool:
+    return any(reader.end > request.prompt_length for reader in request.readers)
+
+
+def _may_start_again(request: Request) -> bool:
+    """After a failed draw. A reader would keep the row that it has taken."""
+    return request.refusal is None and not _reads_answer(request)
+
+
 def _limit(request: Request) -> int:
     """The most drafts that it may accept. None where the host must see each token before the next is drawn."""
     assert request.rules is not None
-    if is_drawn_apart(request) or any(reader.end > request.prompt_length for reader in request.readers):
+    if is_drawn_apart(request) or _reads_answer(request):
         return 0
     return max(request.max_length - len(request.token_ids) - 1 - bool(request.rules.forced_last), 0)

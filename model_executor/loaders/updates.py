@@ -12,7 +12,7 @@ from model_executor.core.values import brief
 from model_executor.layers.dense import TiedHead
 from model_executor.loaders.as_trained import EMBEDDING, HEAD, LEFTOVER, unwrapped
 from model_executor.models import Model
-from model_executor.weights.slots import Slot, Slots
+from model_executor.weights.slots import Joined, Slot, Slots
 from model_executor.weights.weight_map import LoadPlan, WeightMap, as_weight, matches
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -56,6 +56,14 @@ class WeightUpdates:
         """Of the whole tensor, this rank takes its share."""
         layout = WeightMap(transposed="." if place.transposed else (), interleaved="." if place.interleaved else ())
         LoadPlan(self._slots, layout, {place.slot: tuple(tensor.shape)}, whole=False).write(place.slot, tensor)
+
+    def parts(self, place: Place) -> Collection[str]:
+        """The weights that it fills, by names that are the same in every layout."""
+        slot = self._slots[place.slot]
+        return slot.parts if isinstance(slot, Joined) else (place.slot,)
+
+    def all_parts(self) -> set[str]:
+        return {name for name, slot in self._slots.items() if isinstance(slot, Slot)}
 
     def _placed_together(self, tensors: Mapping[str, Any]) -> list[tuple[Place, Tensor]]:
         placed = self._checked(tensors)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from model_executor.core.errors import UnavailableError
 from model_executor.core.request import Request
 from model_executor.core.results import (
     Content,
@@ -87,6 +88,7 @@ class Feed:
 
     def pooled(self) -> Tensor:
         """The output of a pooling request that has ended, in float32 on the host. Raises if it has failed."""
+        self._require_taken()
         return pooled_output(self.request)
 
     def take(self) -> Piece | None:
@@ -141,9 +143,16 @@ class Feed:
     def _finish_reason(self) -> FinishReason | None:
         """Whatever has cut a call, its reader must not take it for whole."""
         reason = self.request.finish_reason
+        if reason == "error":
+            self._require_taken()
         if reason == "stop" and isinstance(self.text, ReplyStream) and self.text.reader.in_call:
             return "length"
         return reason
+
+    def _require_taken(self) -> None:
+        """A request that came just before the runner fell asleep gets the error of one that came just after."""
+        if self.request.turned_away:
+            raise UnavailableError(self.request.error)
 
     def _whole_text(self) -> tuple[str | None, tuple[Event, ...]]:
         """Of a request that has ended."""

@@ -64,15 +64,23 @@ class Warmup:
 
     def finish(self) -> None:
         """Once the cache exists: capture the graphs, then make the largest runs beside both, as serving will."""
-        worker = self._worker
         self.report[:] = [run for run in self.report if run.kind == "kernels"]
         self.capture_graphs()
         self.working_bytes = 0
         self.largest_runs()
         if self._on_gpu:
-            weights = sum(weight.nbytes for weight in worker.modules().parameters())
-            peak = torch.cuda.memory_allocated(worker.device) + self.working_bytes + _SLACK_BYTES
-            self.plan = PlannedMemory(weights, worker.storage.nbytes, self.working_bytes, peak)
+            self.plan = self._planned()
+
+    def update_plan(self) -> None:
+        """For what has come to the device since `finish`."""
+        if self.plan is not None:
+            self.plan = self._planned()
+
+    def _planned(self) -> PlannedMemory:
+        worker = self._worker
+        weights = sum(weight.nbytes for weight in worker.modules().parameters())
+        peak = torch.cuda.memory_allocated(worker.device) + self.working_bytes + _SLACK_BYTES
+        return PlannedMemory(weights, worker.storage.nbytes, self.working_bytes, peak)
 
     def compile(self) -> None:
         """Compile every kernel variant, and then run each, which loads it."""

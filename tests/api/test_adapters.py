@@ -187,6 +187,23 @@ def test_a_running_request_keeps_an_adapter_that_is_removed(saved, start, tmp_pa
     assert not runner._parts.engine.worker.adapters.loaded
 
 
+@pytest.mark.parametrize("lacking", ["step", "graphs"])
+def test_an_adapter_without_room_changes_nothing(saved, start, tmp_path, monkeypatch, lacking):
+    folder, base = saved("llama")
+    folders, references = written(base, tmp_path, {"a": (4, ATTENTION), "bb": (4, MLP)})
+    runner = start(folder, adapters={"a": folders["a"]}, warmup=True, max_num_seqs=4)
+
+    def no_room():
+        raise ConfigError("Lower gpu_memory_utilization.")
+
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="gpu_memory_utilization"):
+        patch.setattr(runner._parts.warmup, *("working_bytes", 2**60) if lacking == "step" else ("compile", no_room))
+        runner.add_adapter("bb", folders["bb"])
+    assert runner.adapters == ["a"] and len(runner._parts.engine.worker.adapters.loaded) == 1
+    runner.add_adapter("bb", folders["bb"])
+    assert_batch_matches(runner, references)
+
+
 @pytest.mark.parametrize("beside", [False, True])
 def test_an_adapter_as_the_model(beside, saved, start, tmp_path, capsys):
     folder, base = untied(saved, "llama")

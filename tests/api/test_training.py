@@ -179,8 +179,62 @@ def test_after_pairs_fail_midway_nothing_is_answered_until_the_rest_has_come(sav
     runner.update_weights({})
     with pytest.raises(UnavailableError, match="midway"):
         answer(runner)
-    runner.update_weights(pairs[5:])
+    runner.update_weights(pairs[5:-1])
+    with pytest.raises(UnavailableError, match=r"midway.*others \(\S+\.weight\)"):
+        answer(runner)
+    runner.update_weights(pairs[-1:])
     assert_matches(answer(runner), new)
+
+
+def test_a_failed_update_of_some_weights_can_be_written_over(saved, start):
+    """Also under other names: the first update has each expert by itself, and the second has them stacked."""
+    folder, old = saved("qwen3-moe")
+    runner, stacked = start(folder), "model.layers.1.mlp.experts.down_proj"
+    tensors = old.state_dict()
+    pairs = [("model.layers.1.mlp.experts.0.down_proj.weight", -tensors[stacked][0]), (QUERY, -tensors[QUERY])]
+    with pytest.raises(CheckpointError, match="nothing"):
+        runner.update_weights(iter([*pairs, ("nothing", torch.ones(1))]))
+    for name in ("model.norm.weight", QUERY):
+        runner.update_weights({name: tensors[name]})
+        with pytest.raises(UnavailableError, match=r"had written \([^)]*experts\.0"):
+            answer(runner)
+    runner.update_weights({stacked: tensors[stacked]})
+    assert_matches(answer(runner), old)
+
+
+def sleep_as_a_request_comes(runner):
+    """From another thread, which has begun to drain the engine when this returns."""
+    engine = runner.client._engine
+    has_work = engine._has_work
+    engine._has_work = lambda: has_work() or not engine._held
+    (sleeping := threading.Thread(target=runner.sleep)).start()
+    while engine._held is None:
+        sleeping.join(0.01)
+    return sleeping
+
+
+@pytest.mark.parametrize("call", ["generate", "stream", "embed"])
+def test_a_request_that_sleep_has_held_back_raises(saved, start, call):
+    runner = start(saved("llama")[0])
+    sleeping = sleep_as_a_request_comes(runner)
+    with pytest.raises(UnavailableError, match="asleep"):
+        list(getattr(runner, call)(PROMPT))
+    sleeping.join()
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_sleep_costs_as_completed_no_finished_job(saved, start, held):
+    runner, ended = start(saved("llama")[0]), []
+
+    def jobs():
+        yield 0, PROMPT, GREEDY
+        sleep_as_a_request_comes(runner) if held else runner.sleep()
+        yield 1, PROMPT, GREEDY
+
+    with pytest.raises(UnavailableError, match="asleep"):
+        for key, result in runner.as_completed(jobs()):
+            ended.append((key, result.finish_reason))
+    assert ended == [(0, "length")]
 
 
 def test_a_running_request_ends_on_the_old_weights_and_a_new_one_waits_for_the_new(saved, start):
@@ -284,10 +338,11 @@ def test_the_async_runner(saved):
             [before], tokens = await runner.generate([PROMPT], LONG), list((await anext(pieces)).token_ids)
             await runner.update_weights(new.state_dict())
             assert tokens + [token async for piece in pieces for token in piece.token_ids] == before.token_ids
-            await runner.sleep()
+            sleep_as_a_request_comes(runner._ready().runner)
             for _ in range(4):  # These are no faults, of which three would end it.
                 with pytest.raises(UnavailableError, match="asleep"):
-                    await runner.generate([PROMPT], GREEDY)
+                    await runner.generate([PROMPT] * 2, GREEDY)
+            await runner.sleep()
             assert runner._ready().stepper.alive
             await runner.wake()
             await runner.reset_prefix_cache()
@@ -301,8 +356,8 @@ def test_a_server_answers_503_meanwhile(saved, start, tmp_path):
 
     runner = start(with_tokenizer(saved("qwen3-moe")[0], tmp_path))
     with hosted(runner) as api:
-        runner.sleep()
-        for stream in (False, True):
+        sleep_as_a_request_comes(runner)
+        for stream in (False, False, True):  # The first is held back.
             response = api.post("/v1/completions", model="m", prompt="a", max_tokens=1, stream=stream)
             assert response.status_code == 503 and "asleep" in response.text
         assert api.http.get("/health").status_code == api.http.get("/metrics").status_code == 200

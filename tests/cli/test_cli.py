@@ -358,3 +358,14 @@ def test_results_are_on_disk_as_they_finish_and_survive_a_signal(cli, folder, sa
     assert status == 0 and "already answers 2 lines" in err
     texts = [result["text"] for result in records(Path("out.jsonl").read_text("utf-8")).values()]
     assert texts == [says(asked(text)) for text in "abc"]
+
+
+def test_a_line_may_ask_for_several_samples(cli):
+    line = {"prompt": "Hi", "temperature": 1, "seed": 4, "logprobs": 0, "prompt_logprobs": 0}
+    lines = [line | {"n": 2}, line, line | {"seed": 5}, line | {"n": 0}]
+    status, out, _ = cli("run", "--input", "-", stdin="\n".join(map(json.dumps, lines)).encode())
+    both, first, second, bad = (record for _, record in sorted(records(out).items()))
+    assert [sample["token_ids"] for sample in both["samples"]] == [first["token_ids"], second["token_ids"]]
+    assert both["text"] == first["text"] != second["text"] and "samples" not in first
+    assert "prompt_logprobs" in both.keys() - both["samples"][1].keys()
+    assert status == 2 and bad["error"].startswith("n ")

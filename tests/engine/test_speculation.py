@@ -11,8 +11,8 @@ from model_executor.engine.draft_counts import AdaptiveCounts
 from model_executor.worker.draft_costs import DraftCosts
 from tests.cache.test_every_kind import folder, restored_registries  # noqa: F401
 from tests.support import tiny_delta, tiny_vl
-from tests.support.caches import with_graphs
-from tests.support.speculating import assert_like_plain, assert_same, inform
+from tests.support.caches import audit, with_graphs
+from tests.support.speculating import assert_like_plain, assert_same, drafter_of, inform
 from tests.support.tiny import token_ids
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=40, ignore_eos=True, logprobs=0, seed=0)
@@ -164,6 +164,27 @@ def test_nan_ends_only_its_own_request(saved, start):
     results = runner.generate([token_ids(5), token_ids(6)], [GREEDY, SamplingParams(**GREEDY.given() | {"seed": 1})])
     assert "NaN" in results[0].error and results[0].token_ids == plain[0].token_ids[: len(results[0].token_ids)]
     assert_same(results[1:], plain[1:])
+
+
+@pytest.mark.parametrize(
+    "kind", ["states", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("pages", "windows"))]
+)
+def test_a_wrong_draft_that_overflows_costs_no_answer(folders, start, kind):
+    """The draft comes in the step that ends a page and saves the states, so it could spoil the prefix cache too."""
+    prompts, plain = [token_ids(60), token_ids(6)], start(folders[kind])
+    params = [SamplingParams(**GREEDY.given() | {"max_new_tokens": 12, "seed": seed}) for seed in (0, 1)]
+    expected = plain.generate(prompts, params)
+    used = {token for result in expected for token in result.prompt_token_ids + result.token_ids}
+    spoilt = next(token for token in range(10, 200) if token not in used)
+    runner = start(folders[kind], speculation=INFORMED)
+    drafter, worker = drafter_of(runner), runner._parts.engine.worker
+    embed = worker.embed
+    worker.embed = lambda ids, *rest: embed(ids, *rest).masked_fill_((ids == spoilt)[:, None], torch.nan)
+    drafter.propose = lambda step: torch.where(step.lengths(0) == 64, spoilt, -1)[:, None].expand(-1, step.count)
+    assert_same(runner.generate(prompts, params), expected)
+    turn = prompts[0] + expected[0].token_ids
+    assert_same([answer(runner, turn, params[0])], [answer(plain, turn, params[0])])
+    audit(runner._parts.engine.scheduler)
 
 
 @pytest.mark.parametrize(
