@@ -203,9 +203,9 @@ class Client:
         """Its files are read while the engine goes on."""
         [folder] = replace(self.settings, adapters={name: source}).adapters.values()  # type: ignore[dict-item]
         parts, files = self._parts, read_adapter(folder)
-        with self._engine.exclusive(), torch.inference_mode(False), torch.no_grad():
-            with self._engine.worker.link.compiling():
-                parts.adapters.add(name, files, warm_up=self.settings.warmup)
+        engine = self._engine
+        with engine.exclusive(), engine.worker.link.compiling(), torch.inference_mode(False), torch.no_grad():
+            parts.adapters.add(name, files, warm_up=self.settings.warmup)
 
     def remove_adapter(self, name: str) -> None:
         with self._engine.exclusive():

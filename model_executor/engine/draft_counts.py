@@ -26,6 +26,9 @@ class DraftCounts:
     def observe(self, drafts: int, accepted: Sequence[int]) -> None:
         """Each sequence of a step with so many drafts has accepted that many."""
 
+    def put_off(self) -> None:
+        """The drafts that were chosen last have had to make way for a prompt."""
+
 
 class AdaptiveCounts(DraftCounts):
     """The number that promises the most tokens a second. While that is none, it tries a few now and then.
@@ -45,21 +48,29 @@ class AdaptiveCounts(DraftCounts):
         self._tokens = [1.0] * (depth + 1)  # that a sequence is expected to get from so many drafts
         self._steps = 0  # since the last observation
         self._credit = _MOST_CREDIT
+        self._advance = 0.0  # what the last choice gets back if it is put off
+
+    def put_off(self) -> None:
+        self._credit += self._advance
+        self._advance = 0.0
 
     def choose(self, sequences: int) -> int:
         self._steps += 1
+        self._advance = 0.0
         self._credit = min(self._credit + _TRIAL_SHARE, _MOST_CREDIT)
         if not 0 < sequences <= len(self._ratios):
             return 0
         ratios = self._ratios[sequences - 1]
         speed, best = max((self._tokens[drafts] / ratio, drafts) for drafts, ratio in ratios.items())
         if speed >= _WORTHWHILE and self._credit > -_MOST_DEBT:
-            self._credit -= ratios[best] - 1
+            self._advance = ratios[best] - 1
+            self._credit -= self._advance
             return best
         hopeful = [drafts for drafts, ratio in ratios.items() if self._credit > 0 and drafts + 1 > ratio * _WORTHWHILE]
         if not hopeful:
             return 0
-        self._credit -= max(ratios[hopeful[0]] - 1, _LEAST_TRIAL_COST)
+        self._advance = max(ratios[hopeful[0]] - 1 - _LEAST_TRIAL_COST, 0)  # The drafter is woken in any case.
+        self._credit -= self._advance + _LEAST_TRIAL_COST
         return hopeful[0]
 
     def observe(self, drafts: int, accepted: Sequence[int]) -> None:

@@ -76,8 +76,10 @@ class SpeculatingEngine(Engine):
         pooled, draw = (None, self._verify(chunks, outputs)) if self._drafts else super()._emit(chunks, outputs)
         if draw is not None:
             self.worker.keep_accepted(draw)
-        self._wanted = self.counts.choose(0 if draw is None else len(draw.requests))
         has_prompts = chunks[-1].end - chunks[-1].start > 1
+        if has_prompts:
+            self.counts.put_off()
+        self._wanted = self.counts.choose(0 if draw is None else len(draw.requests))
         self.worker.finish(chunks, draw, resting=not (self._wanted or has_prompts))
         return pooled, draw
 

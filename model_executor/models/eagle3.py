@@ -8,17 +8,30 @@ from torch import Tensor, nn
 
 from model_executor.core.batch import Batch
 from model_executor.core.errors import CheckpointError
+from model_executor.core.values import brief
 from model_executor.layers import Attention, GatedMLP, Linear, RMSNorm, RotaryEmbedding, WeightMap
 from model_executor.models.config import size
 from model_executor.models.llama import Llama
 from model_executor.models.qwen3 import Qwen3
 
 _LAYER_FAMILIES = {"llama": Llama, "qwen3": Qwen3}
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("transformer_layer_config", "eagle_config"), dict),
+    **dict.fromkeys(("use_aux_hidden_state", "norm_before_residual", "norm_output", "norm_before_fc", "fc_norm"), bool),
+    "eagle_aux_hidden_state_layer_ids": list,
+    "target_hidden_size": int,
+}
 
 
 def is_eagle3(raw: Mapping[str, Any]) -> bool:
-    names = [*raw.get("architectures", ()), raw.get("speculators_model_type")]
-    return "draft_vocab_size" in raw or any("eagle3" in str(name).lower() for name in names)
+    names = raw.get("architectures"), raw.get("speculators_model_type")
+    return "draft_vocab_size" in raw or "eagle3" in str(names).lower()
+
+
+def _require_types(raw: Mapping[str, Any]) -> None:
+    for key, kind in _TYPES.items():
+        if raw.get(key) is not None and not isinstance(raw[key], kind):
+            raise CheckpointError(f"config.json: {key} is {brief(raw[key])}, but must be of the type {kind.__name__}.")
 
 
 class Eagle3Head(nn.Module):
@@ -28,6 +41,7 @@ class Eagle3Head(nn.Module):
 
     def __init__(self, raw: Mapping[str, Any], target_layers: int) -> None:
         super().__init__()
+        _require_types(raw)
         layer = raw.get("transformer_layer_config") or raw
         family = layer.get("model_type", "llama")
         if family not in _LAYER_FAMILIES or layer.get("num_hidden_layers", 1) != 1:
@@ -35,6 +49,7 @@ class Eagle3Head(nn.Module):
         self.config = config = _LAYER_FAMILIES[family].read_config({"num_hidden_layers": 1, **layer})
         config.require("hidden_act", "silu")
         options = {**(raw.get("eagle_config") or {}), **{key: value for key, value in raw.items() if value is not None}}
+        _require_types(options)
         if not options.get("use_aux_hidden_state", True):
             raise CheckpointError("An EAGLE-3 head without use_aux_hidden_state is not implemented.")
         #: It reads the stream that enters these layers of the model.

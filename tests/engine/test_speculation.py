@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from model_executor import ConfigError, SamplingParams
+from model_executor.api import work
 from model_executor.config.settings import load_settings
 from model_executor.engine.draft_counts import AdaptiveCounts
 from model_executor.worker.draft_costs import DraftCosts
@@ -232,3 +233,21 @@ def test_auto_comes_near_the_best_fixed_choice(ratios, sequences):
     for rate, speed in zip(rates, speeds(rates, ratios, sequences), strict=True):
         best = max(sum(rate**n for n in range(drafts + 1)) / ratio for drafts, ratio in ratios.items())
         assert speed > max(0.97, 0.9 * best)
+
+
+def test_auto_goes_on_drafting_between_prompts(saved, start):
+    """Most steps feed a prompt, and have no drafts. Those must not count as drafts that were wasted."""
+    model, params = saved("llama")[0], SamplingParams(**GREEDY.given() | {"max_new_tokens": 120})
+    runner = start(model, speculation={"method": "draft_model", "model": model, "tokens": 1})
+    client, engine = runner.client, runner._parts.engine
+    engine.counts = AdaptiveCounts({1: 8}, DraftCosts({0: {1: 1.0}, 1: {1: 1.5}}))
+    feed = client.generation(client.prompts.read(token_ids(5)), client.sampling(params), pieces=False)
+    client.submit([feed])
+    draw, free_steps = random.Random(0), 0
+    while feed.request.finish_reason is None:
+        if draw.random() < 0.7:
+            client.submit(work.generate(client, [[5, 6]], SamplingParams(max_new_tokens=1)).feeds)
+        else:
+            free_steps += 1
+        client.step()
+    assert feed.accepted_tokens > 0.7 * free_steps > 10

@@ -228,3 +228,13 @@ def test_a_drafter_that_does_not_fit_is_refused(saved, start, tmp_path):
     tensors = load_file(copy_of(EAGLE / "flat", tmp_path / "far") / "model.safetensors")
     save_file(tensors | {"d2t": tensors["d2t"] + tiny.VOCAB}, tmp_path / "far/model.safetensors")
     refuses("leads outside", EAGLE / "target", "eagle3", CheckpointError, model=tmp_path / "far")
+
+
+@pytest.mark.parametrize(
+    "change", [{"eagle_config": 3}, {"eagle_config": {"use_aux_hidden_state": "false"}}, {"target_hidden_size": "16"}]
+)
+def test_a_value_of_the_wrong_type_is_refused_as_the_drafters(start, tmp_path, change):
+    config = json.loads((EAGLE / "flat/config.json").read_text()) | {"architectures": None} | change
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match=r"^speculation\.model .*must be of the type"):
+        start(EAGLE / "target", speculation={"method": "auto", "model": tmp_path})

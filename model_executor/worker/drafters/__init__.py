@@ -1,6 +1,6 @@
 """The drafters, and the choice of one by the `speculation` setting."""
 
-from model_executor.core.errors import ConfigError
+from model_executor.core.errors import CheckpointError, ConfigError
 from model_executor.core.registry import DRAFTERS
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.mtp import find_head
@@ -26,7 +26,12 @@ def build_drafter(source: Source) -> Drafter | None:
         raise ConfigError(f"speculation.method is {method}, which needs speculation.model: a folder or a hub id.")
     if "model" in wanted and not cls.takes_model:
         raise ConfigError(f"speculation.model is set, but the method {method} takes none. Leave it out.")
-    return cls(source).eval()
+    try:
+        return cls(source).eval()
+    except CheckpointError as error:  # It speaks of config.json, and the model has one too.
+        if not cls.takes_model:
+            raise
+        raise CheckpointError(f"speculation.model {wanted['model']}: {error}") from error
 
 
 def _best_method(source: Source) -> str:
