@@ -182,7 +182,7 @@ def answers_alone(folder, version, numbers):
 
 def serve(folder, orders):
     """The server's process. Its cache is small enough for preemption, and its step for prompts to go in chunks."""
-    settings = {"speculation": "ngram", "kv_cache_tokens": 2048, "max_num_batched_tokens": 128, "max_num_seqs": CLIENTS}
+    settings = {"speculation": "ngram", "kv_cache_tokens": 512, "max_num_batched_tokens": 128, "max_num_seqs": CLIENTS}
     with runner_of(folder, 0, **settings) as runner, hosted(runner, max_body_mb=0.1) as api:
         orders.send(api.url)
         for version in iter(orders.recv, None):
