@@ -189,6 +189,7 @@ class Warmup:
                 self._pass([self._chunk(1)], shape)
         if worker.model.config.causal:  # A graph of mixed rows takes variants that count the sequences themselves.
             self._pass([self._chunk(1)], StepShape(1, 2, None))
+            self._pass([self._chunk(1)], next(shape for shape in worker.graph_shapes.all() if shape.decodes is None))
         if isinstance(worker, SpeculatingWorker):
             DraftRehearsal(worker).every_variant()
         if generates:

@@ -16,7 +16,7 @@ from tests.support import tiny_vl
 from tests.support.serving import hosted
 from tests.support.tiny import assert_matches, token_ids
 from tests.support.tiny_text import copy_of
-from tests.worker.test_warmup import no_surprises
+from tests.worker.test_readiness import no_surprises
 
 ONE_IMAGE = [5, tiny_vl.IMAGE_START, tiny_vl.IMAGE, tiny_vl.IMAGE_END]
 TIED = {"tie_word_embeddings": True}
@@ -80,7 +80,7 @@ def test_a_registered_model_runs_offline_and_served(way, install, saved, tmp_pat
 
 @pytest.mark.gpu
 def test_a_pooling_runner_is_ready_for_its_first_requests(tmp_path, start, monkeypatch):
-    shape = {"hidden_size": 704, "num_attention_heads": 11, "num_key_value_heads": 1}  # or kernels would be cached
+    shape = {"hidden_size": 704, "num_attention_heads": 11, "num_key_value_heads": 1}
     tiny_vl.build(rope_parameters=ROPE, **shape).save_pretrained(tmp_path)
     with no_surprises(start, tmp_path, monkeypatch, runner="pooling") as runner:
         assert runner.embed(token_ids(17)).isfinite().all()
