@@ -29,8 +29,11 @@ from model_executor.api import job
 from model_executor.cli import COMMANDS, _parse, main, vllm_flags
 from model_executor.cli.files import MAX_LINE
 from model_executor.config import settings_file
+from model_executor.config.settings import MOST_DRAFTS, Settings
+from model_executor.core import params
 from model_executor.core.checkpoint_file import MAX_TEXT_BYTES
 from model_executor.core.registry import REGISTRIES
+from model_executor.kernels.low_rank import MAX_ADAPTERS
 from model_executor.loaders.plugins import import_plugins
 from model_executor.media import images, videos
 from model_executor.requests import admission, schema_limits, schema_rules
@@ -42,10 +45,13 @@ from model_executor.server import (
     media,
     messages,
     sampling,
+    scoring,
     service,
     tokenizing,
     tools,
 )
+from model_executor.server.access import Keys
+from model_executor.server.app import Gate, make_app
 from model_executor.server.options import ServerOptions
 from tests.support import architectures, plugin_models, tiny, tiny_vl
 from tests.support.ernie_layouts import paddle_tensors
@@ -218,11 +224,12 @@ def test_examples(page, reader):
         reader.names["state_dict"] = paddle_tensors(tiny_vl.build(moe_num_experts=64, num_hidden_layers=2))
     for language, source in runnable(page):
         getattr(reader, language)(source)
-    if page == "command-line":
+    if page == "batches":
         results = [json.loads(line) for line in Path("results.jsonl").read_text().splitlines()]
         assert sorted((each["line"], each.get("id")) for each in results) == [(1, None), (2, "q2"), (3, None)]
-    if page == "pooling":
-        assert np.allclose(np.load("vectors.npy"), reader.names["vectors"], atol=1e-3)
+    if page == "embed-command":
+        with Runner.from_yaml("configs/minilm.yaml") as runner:
+            assert np.allclose(np.load("vectors.npy"), runner.embed(["a cat", "a dog"]), atol=1e-3)
     if page == "moe-layers":
         assert reader.names["y"].shape == (4, 64) and torch.isfinite(reader.names["y"]).all()
 
@@ -272,15 +279,31 @@ def test_the_flags_and_commands_that_are_named_exist(capsys):
         assert set(flag.findall(prose(path))) <= known | (vllms if page == "from-vllm" else set()), page
 
 
-def test_the_servers_options_are_listed():
-    table = PAGES["server"].read_text().partition("## Options")[2].partition("##")[0]
+@pytest.mark.parametrize(
+    ("page", "heading", "options"),
+    [
+        ("server", "Options", ServerOptions),
+        ("configuration", "Settings", Settings),
+        ("configuration", "Sampling", SamplingParams),
+    ],
+)
+def test_every_option_is_listed(page, heading, options):
+    table = PAGES[page].read_text().partition(f"## {heading}")[2].partition("##")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
-    assert sorted(listed) == sorted(spec.name for spec in fields(ServerOptions))
+    assert sorted(listed) == sorted(spec.name for spec in fields(options))
+
+
+def test_every_route_is_listed():
+    listed = re.findall(r"`(?:GET |POST )?(/[^`]+)`", PAGES["server"].read_text())
+    routes = {route.path_format.replace("{name}", "NAME") for route in make_app(Gate(Keys(None))).routes}
+    assert set(listed) == routes
 
 
 def test_the_limits_are_the_codes():
     stated = dict(re.findall(r"^\| (.*?) \| (.*?) \|", PAGES["limits"].read_text(), re.MULTILINE))
     for name, numbers in {
+        "samples of one prompt (`n`)": [params.MAX_SAMPLES],
+        "`guided_regex`, `guided_grammar`, or all of `guided_choice`": [params.MAX_GRAMMAR_CHARACTERS],
         "a JSON schema": [schema_limits.MAX_CHARACTERS, schema_limits.MAX_PATTERN_PROPERTIES],
         "an object in a schema": [schema_limits.MAX_PROPERTIES, schema_limits.MAX_OPTIONAL_RUN],
         "a schema's nesting": [schema_limits.MAX_NESTING, schema_limits.MAX_LINKED_NESTING],
@@ -301,19 +324,23 @@ def test_the_limits_are_the_codes():
         "time to finish after SIGTERM or Ctrl-C": [ServerOptions.shutdown_timeout],
         "prompts' logprobs that `echo` repeats for `n`": [completions.MAX_REPEATED_LOGPROBS],
         "`n`": [generating.MAX_CHOICES],
-        "prompts times `n`, inputs or documents": [calls.MAX_SEQUENCES],
-        "messages in a chat": [messages.MAX_MESSAGES],
+        "prompts times `n`, inputs, queries or documents": [calls.MAX_SEQUENCES],
+        "passages that `/v2/rerank` makes of its documents": [scoring.MAX_PASSAGES],
+        "messages or input items, and again the parts or blocks of one": [messages.MAX_MESSAGES],
         "tools": [tools.MAX_TOOLS],
         "ids for `/detokenize`": [tokenizing.MAX_DETOKENIZED],
         "top logprobs": [generating.MAX_LOGPROBS],
         "stop strings": [sampling.MAX_STOPS, sampling.MAX_STOP_LENGTH],
         "`stop_token_ids`": [sampling.MAX_STOP_IDS],
+        "`bad_words`": [sampling.MAX_BAD_WORD_CHARACTERS],
         "token ids in `bad_words_ids`, and again in `sequence_bias`": [sampling.MAX_RULE_IDS],
         "`no_repeat_ngram_size`": [sampling.MAX_NGRAM],
         "images and videos": [ServerOptions.max_images],
         "video frames given as a list": [media.MAX_LISTED_FRAMES],
         "time to fetch all the media": [ServerOptions.media_timeout],
         "redirects for a URL": [media.MAX_REDIRECTS],
+        "drafts for a request in one step (`speculation.tokens`)": [MOST_DRAFTS],
+        "adapters that are loaded at once": [MAX_ADAPTERS],
         "a settings file": [settings_file.MAX_BYTES / 2**10, settings_file.MAX_DEPTH],
         "what YAML aliases repeat": [settings_file.MAX_ALIASED],
         "a line of `--input`, or a CSV field": [MAX_LINE],
