@@ -16,7 +16,7 @@ from model_executor.core.errors import ConfigError, admit_each
 from model_executor.core.results import Piece
 from model_executor.core.strict_json import Json
 from model_executor.core.values import BadValue, brief
-from model_executor.server.fields import Fields, checked
+from model_executor.server.fields import Fields, checked, only
 from model_executor.server.load import TOKEN_BYTES, Load
 from model_executor.server.options import ServerOptions
 from model_executor.server.protocol import ApiError
@@ -90,6 +90,7 @@ class Body(Fields):
     cache_salt: Annotated[bytes | None, checked(_salt, str)] = Field(
         None, description="Only calls with the same salt share cached prefixes."
     )
+    priority: Annotated[int, only(0)] = 0
 
 
 class Call(ABC):

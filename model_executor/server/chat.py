@@ -29,6 +29,9 @@ class ChatBody(GeneratingBody, ConversationFields):
     service_tier: Annotated[str, only("auto", "default")] = "auto"
     verbosity: Annotated[str, only("medium")] = "medium"
     prompt_cache_retention: Annotated[str, only("in_memory")] = "in_memory"
+    echo: Annotated[bool, only(False)] = False
+    add_special_tokens: Annotated[bool, only(False)] = False
+    include_reasoning: Annotated[bool, only(True)] = True
 
 
 class ChatCall(GeneratingCall):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -26,6 +27,7 @@ class CompletionBody(GeneratingBody):
     logprobs: Annotated[int | None, whole_number(0, MAX_LOGPROBS)] = None
     best_of: Annotated[int | None, whole_number(1)] = Field(None, description="Supported only as equal to n.")
     suffix: Annotated[str, only("")] = ""
+    add_special_tokens: bool = Field(True, description="False is for a text that has its own, as from a template.")
 
 
 class CompletionCall(GeneratingCall):
@@ -53,7 +55,8 @@ class CompletionCall(GeneratingCall):
         sampling = self.sampling(params)
         if sampling.max_new_tokens is None:
             sampling = replace(sampling, max_new_tokens=max(DEFAULT_MAX_TOKENS, sampling.min_new_tokens))
-        admit_each(len(self._prompts), lambda i: self.admit(self.client.prompts.read(self._prompts[i]), sampling))
+        read = partial(self.client.prompts.read, add_special_tokens=body.add_special_tokens)
+        admit_each(len(self._prompts), lambda index: self.admit(read(self._prompts[index]), sampling))
         if body.echo and body.logprobs is not None:
             self._check_repeats(body.logprobs)
         self._to_echo = set(range(len(self.feeds)) if body.echo else ())

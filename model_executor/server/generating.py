@@ -32,6 +32,7 @@ MAX_LOGPROBS = 20
 class StreamOptions(Fields):
     include_usage: bool = False
     include_obfuscation: Annotated[bool, only(False)] = False
+    continuous_usage_stats: Annotated[bool, only(False)] = False
 
 
 class GeneratingBody(SamplingFields, Body):
@@ -43,6 +44,8 @@ class GeneratingBody(SamplingFields, Body):
     prompt_cache_key: Label = None
     metadata: Json | None = None
     store: Annotated[bool, only(False)] = False
+    use_beam_search: Annotated[bool, only(False)] = False
+    length_penalty: Annotated[float, only(1.0)] = 1.0
 
 
 class Usage(NamedTuple):

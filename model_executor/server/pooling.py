@@ -16,7 +16,7 @@ from model_executor.core.params import PoolingParams
 from model_executor.core.results import Piece
 from model_executor.core.strict_json import Json
 from model_executor.server.calls import Body, Call, PromptsOrEmpty, ServedModel
-from model_executor.server.fields import named
+from model_executor.server.fields import named, only
 from model_executor.server.load import TOKEN_BYTES
 from model_executor.server.protocol import ApiError
 
@@ -25,6 +25,7 @@ class PoolingBody(Body):
     # `PoolingParams` checks them itself, as it does in Python.
     truncate: SkipValidation[bool | None] = Field(None, description="Whether a long text is cut, or refused.")
     truncate_prompt_tokens: SkipValidation[int | None] = Field(None, description="Cut to so many; -1 is the limit.")
+    add_special_tokens: Annotated[bool, only(True)] = True
 
     def params(self, task: str | None, **others: Any) -> PoolingParams:
         return PoolingParams(task, truncate=self.truncate, truncate_prompt_tokens=self.truncate_prompt_tokens, **others)

@@ -29,10 +29,14 @@ def _texts(given: Any) -> list[str]:
 Texts = Annotated[list[str], checked(_texts, str | list[str | Json])]
 
 
+class ScoringBody(PoolingBody):
+    use_activation: bool | None = Field(None, description="Of a cross-encoder: a sigmoid's output, or else the logit.")
+
+
 class ScoringCall(PoolingCall):
     """By a cross-encoder's score, or by the cosine of an embedder's vectors."""
 
-    def __init__(self, model: ServedModel, body: Body, caller: bytes) -> None:
+    def __init__(self, model: ServedModel, body: ScoringBody, caller: bytes) -> None:
         super().__init__(model, body, caller)
         self.is_cross_encoder = "score" in self.client.tasks
         if "classify" in self.client.tasks and not self.is_cross_encoder:
@@ -42,14 +46,16 @@ class ScoringCall(PoolingCall):
                 "mean relevance. Serve a cross-encoder with one label, or an embedder.",
                 param="model",
             )
+        if body.use_activation is False and not self.is_cross_encoder:
+            raise field_error("use_activation", "cannot be false for an embedder, whose scores are cosines.")
         self._pairs: list[tuple[int | None, int]] = []  # the feeds of each query, if it has its own, and document
 
-    def compare(self, body: PoolingBody, place: str, query: str, documents: Mapping[str, str]) -> None:
+    def compare(self, body: ScoringBody, place: str, query: str, documents: Mapping[str, str]) -> None:
         """Admit a query with its documents. Each text comes with its place in the body."""
         self.check_sizes([query + max(documents.values(), key=len)])
         first = len(self.feeds)
         if self.is_cross_encoder:
-            self.admit(documents, body.params("score"), query)
+            self.admit(documents, body.params("score", normalize=body.use_activation), query)
         else:
             self.admit({**documents, place: query}, body.params("embed", normalize=True))
         end = first + len(documents)
@@ -60,7 +66,7 @@ class ScoringCall(PoolingCall):
         return [float(rows[index][0] if query is None else rows[query] @ rows[index]) for query, index in self._pairs]
 
 
-class ScoreBody(PoolingBody):
+class ScoreBody(ScoringBody):
     queries: Texts = Field([], description="One for all documents, or one for each.")
     documents: Texts = Field([])
     text_1: Texts = Field([], description="Another name for queries.")
@@ -95,10 +101,10 @@ class ScoreCall(ScoringCall):
         return self.listing("score", ({"object": "score", "score": score} for score in self.scores()))
 
 
-class RerankBody(PoolingBody):
+class RerankBody(ScoringBody):
     query: str
     documents: Texts = Field(description='Each a string, or {"text": ...}.')
-    top_n: Annotated[int | None, whole_number(1)] = None
+    top_n: Annotated[int, whole_number(0)] = Field(0, description="0 gives all of them.")
     return_documents: bool = True
 
 
@@ -109,7 +115,7 @@ class RerankCall(ScoringCall):
 
     def __init__(self, model: ServedModel, body: RerankBody, caller: bytes) -> None:
         super().__init__(model, body, caller)
-        self._top = body.top_n
+        self._top = body.top_n or None
         self._texts = body.documents if body.return_documents else None
         self.admit_documents(body)
 
@@ -133,7 +139,6 @@ class CohereRerankBody(RerankBody):
     max_tokens_per_doc: Annotated[int, whole_number(1)] = Field(4096, description="What lies behind is not read.")
     return_documents: bool = False
     truncate: Annotated[bool, only(True)] = True
-    priority: Annotated[int, only(0)] = 0
 
 
 class CohereRerankCall(RerankCall):

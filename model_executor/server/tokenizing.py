@@ -41,7 +41,10 @@ class TokenizeCall(Call):
         else:
             raise field_error("prompt", "is missing.")
         special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        self._tokens = self.client.prompts.read(prompt, add_special_tokens=special).token_ids
+        if prompt.text == "":  # No model can run it, but a client that counts tokens may ask.
+            self._tokens = _tokenizer_of(model).encode("", add_special_tokens=special)
+        else:
+            self._tokens = self.client.prompts.read(prompt, add_special_tokens=special).token_ids
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         return {"tokens": self._tokens, "count": len(self._tokens), "max_model_len": self.client.max_length}

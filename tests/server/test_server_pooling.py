@@ -66,6 +66,18 @@ def test_a_cut_pair_has_the_score_of_transformers(start, tmp_path, fields, limit
 
 
 @torch.no_grad()
+def test_a_score_may_be_the_logit_and_a_top_of_zero_is_all(start, tmp_path):
+    reference = save_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    logit = reference(**tokenizer(SHORT, SHORT, return_tensors="pt", return_token_type_ids=True)).logits.item()
+    with hosted(start(tmp_path)) as api:
+        (scored,) = api.post("/score", queries=SHORT, documents=SHORT, use_activation=False).json()["data"]
+        ranked = api.post("/v2/rerank", query=SHORT, documents=[SHORT] * 2, top_n=0, use_activation=False).json()
+    scores = [scored["score"], *(each["relevance_score"] for each in ranked["results"])]
+    assert scores == pytest.approx([logit] * 3, abs=1e-4)
+
+
+@torch.no_grad()
 def test_classify_names_the_label_of_transformers(start, tmp_path):
     reference = save_bert(tmp_path, "BertForSequenceClassification", id2label={0: "no", 1: "maybe", 2: "yes"})
     tokenizer, texts = transformers.AutoTokenizer.from_pretrained(tmp_path), [SHORT, ""]
@@ -88,6 +100,7 @@ def test_an_embedder_pools_tokens_scores_by_cosine_and_takes_an_empty_text(start
         vector = embed(api, [SHORT, ""]).data[1].embedding
         assert "classify" in api.post("/classify", input=SHORT).json()["error"]["message"]
         assert api.post("/score", queries=["a", "b"], documents=["c"]).json()["error"]["param"] == "queries"
+        assert "cosines" in api.post("/score", queries="a", documents="c", use_activation=False).text
     torch.testing.assert_close(torch.tensor(rows["data"]), short, rtol=0, atol=1e-4)
     torch.testing.assert_close(unit(torch.tensor(vector)), unit(empty[0]), rtol=0, atol=1e-4)
     assert [each["score"] for each in scores] == pytest.approx([float(unit(short[0]) @ unit(empty[0])), 1], abs=1e-4)
@@ -111,3 +124,15 @@ def test_by_coheres_rule_a_document_has_the_score_of_its_best_passage(start, tmp
             assert scores == pytest.approx({0: expected, 1: score(token_ids(5))}, abs=1e-4)
         (pair,) = api.post("/score", queries=SHORT, documents=text_of(ids[:30])).json()["data"]
     assert pair["score"] == pytest.approx(score(ids[:30]), abs=1e-4)
+
+
+def test_the_limits_on_texts_and_passages(start, tmp_path):
+    save_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
+    texts = [SHORT] * 2049
+    with hosted(start(tmp_path)) as api:
+        for route in ("/v1/embeddings", "/pooling", "/classify"):
+            assert "2048" in api.post(route, input=texts).json()["error"]["message"]
+        for route, field in (("/score", "queries"), ("/rerank", "query"), ("/v2/rerank", "query")):
+            assert "2048" in api.post(route, documents=texts, **{field: ""}).json()["error"]["message"]
+        short_passages = api.post("/v2/rerank", query="", documents=texts[:2001], truncate_prompt_tokens=4)
+        assert "10000 passages" in short_passages.json()["error"]["message"]
