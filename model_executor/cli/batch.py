@@ -119,7 +119,7 @@ class Batch:
                 given = _request_of(line)
                 record |= {key: given[key] for key in ("id", "custom_id") if key in given}
                 record |= {name: given[key] for key, name in self._keep.items() if key in given}
-                work = (self._call if "body" in given and "url" in given else self._request)(client, phrasing, given)
+                work = (self._call if _is_openais(given) else self._request)(client, phrasing, given)
             except RequestError as error:
                 work = _done({"finish_reason": "error", "error": str(error)})
             yield record, work
@@ -144,6 +144,11 @@ class Batch:
     def _require_known(self, given: dict[str, Any], known: set[str]) -> None:
         for key in sorted(given.keys() - known - self._keep.keys()):
             raise RequestError(f"the key {key!r} is unknown, and --keep does not name it. {suggest(key, known)}")
+
+
+def _is_openais(given: dict[str, Any]) -> bool:
+    """Beside a prompt, `body` and `url` are columns of the user's own."""
+    return "body" in given and not given.keys() & {"prompt", "messages"}
 
 
 def _done(answer: Record) -> Work[Record]:

@@ -20,17 +20,23 @@ from model_executor.server.writing import json_parts
 
 def work_of(client: Client, line: dict[str, Any]) -> Work[Record]:
     url, body = line.get("url"), line["body"]
-    if line.get("method", "POST") != "POST":
+    if str(line.get("method", "POST")).strip().upper() != "POST":
         raise RequestError(f'"method" is {brief(line["method"])}, but must be "POST".')
     if not isinstance(url, str) or url not in POSTS:
         raise RequestError(f"the url {brief(url)} is unknown. {suggest(url, POSTS)}")
-    if isinstance(body, dict) and not client.adapters:  # The file was written for some other provider's model.
-        body = body | {"model": None}
+    if isinstance(body, dict):
+        body = body | {"model": _model_of(client, body)}
     model = ServedModel(client, ServerOptions(), Load(sys.maxsize, sys.maxsize))
     call = POSTS[url](model, POSTS[url].body_type.parse(bytearray(json.dumps(body), "ascii")), b"")
     if isinstance(call, StreamingCall) and call.stream:
         raise field_error("stream", "is not supported in a batch. Leave it out.")
     return Work(call.feeds, lambda: _answer(call))
+
+
+def _model_of(client: Client, body: dict[str, Any]) -> Any:
+    """Unless there are adapters to choose from, the file was written for some other provider's model."""
+    named = body.get("model") if client.adapters else None
+    return client.settings.sampling.adapter if named is None else named
 
 
 def failure(error: RequestError) -> Record:

@@ -12,6 +12,7 @@ from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from tests.cli.test_cli import FLAGS, ROOT, asked, cli, folder, records, says  # noqa: F401
+from tests.support.adapters import ATTENTION, by_hand
 
 
 def jsonl(*lines):
@@ -54,6 +55,22 @@ def test_only_the_columns_that_keep_names_are_carried_through(cli):
     assert empty["n2"] == 5 and "empty" in empty["error"] and "'x' is unknown" in unknown["error"]
     status, _, err = cli("run", "--input", "-", "--keep", "text", stdin=lines)
     assert status == 2 and "key of the results" in err
+
+
+def test_columns_may_be_called_as_the_keys_of_openais_lines(cli, says):
+    page = {"url": "a/b", "body": "A page."}
+    status, out, _ = cli("run", "--input", "-", "--keep", "url", "--keep", "body", stdin=jsonl({"prompt": "Hi"} | page))
+    assert status == 0 and records(out)[1].items() >= (page | {"text": says(asked("Hi"))}).items()
+
+
+def test_an_openai_line_without_a_model_gets_the_adapter_of_the_flag(cli, saved, tmp_path):
+    by_hand(saved("llama")[1], tmp_path / "sql", 4, ATTENTION)
+    models = [None, "sql", "law"]
+    lines = [call("", "/v1/completions", prompt="Once", model=model) | {"method": "post"} for model in models]
+    _, out, _ = cli("run", "--input", "-", "--adapters", "{sql: sql}", "--adapter", "sql", stdin=jsonl(*lines))
+    left_out, named, unknown = (records(out)[number]["response"] for number in (1, 2, 3))
+    assert left_out["body"]["model"] == "sql" and left_out["body"]["choices"] == named["body"]["choices"]
+    assert unknown["status_code"] == 404
 
 
 def command(folder, *arguments):
