@@ -4,6 +4,7 @@ They import torch only inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import difflib
 import errno
 import os
 import re
@@ -15,7 +16,7 @@ from importlib import import_module
 import model_executor
 from model_executor.cli.log import LEVELS, start_log
 from model_executor.cli.signals import exiting_on_signals
-from model_executor.core.errors import ModelExecutorError
+from model_executor.core.errors import ConfigError, ModelExecutorError
 
 COMMANDS = ("run", "chat", "embed", "serve", "inspect", "check", "export", "list", "bench", "tune")
 
@@ -77,10 +78,25 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.add_argument("--log-level", type=str.lower, choices=LEVELS, help="log from this level on, with times")
         module.add_arguments(command)
-        command.set_defaults(run=module.run, command=name)
+        command.set_defaults(run=module.run, command=name, refusals=())
         if argv and argv[0] == name:  # Only a command's own parser can find an optional argument after the flags.
-            return command.parse_intermixed_args([_with_dashes(word) for word in argv[1:]])
+            arguments, strays = command.parse_known_intermixed_args([_with_dashes(word) for word in argv[1:]])
+            if problems := [*arguments.refusals, *_stray_problems(command, strays)]:
+                raise ConfigError("\n".join(problems))
+            return arguments
     return parser.parse_args(argv)
+
+
+def _stray_problems(command: argparse.ArgumentParser, words: Sequence[str]) -> list[str]:
+    """Only flags are quoted, since any other word may be a key."""
+    known = re.findall(r"--[\w-]+", command.format_usage())
+    problems = []
+    for flag in (word.partition("=")[0] for word in words if re.match(r"--?[a-zA-Z]", word)):
+        nearest = difflib.get_close_matches(flag, known, n=1, cutoff=0.75)
+        problems.append(f"The flag {flag} is unknown. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help."))
+    if words and not problems:
+        return ["There are too many arguments. Quote a text that has spaces, and repeat a flag for each of its values."]
+    return problems
 
 
 def _with_dashes(word: str) -> str:

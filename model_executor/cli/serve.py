@@ -1,12 +1,14 @@
 """Serve the model over HTTP, with OpenAI's API."""
 
 import argparse
+import os
 import sys
 from dataclasses import fields
 from typing import get_args
 
 from model_executor.cli.options import add_settings, settings_of, start_runner
 from model_executor.cli.vllm_flags import add_vllm_flags
+from model_executor.core.errors import ConfigError
 from model_executor.server.options import ServerOptions
 
 
@@ -33,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     names = arguments.served_model_name or []
     if arguments.config is None and arguments.model is None and len(names) > 1:
         arguments.config = names.pop()  # It stood behind the names.
+    if arguments.config and arguments.model and not os.path.exists(os.path.expanduser(arguments.config)):
+        raise ConfigError("Beside --model, CONFIG must be a YAML file. Repeat a flag for each of its values.")
     options = ServerOptions.of({spec.name: getattr(arguments, spec.name) for spec in fields(ServerOptions)})
     settings = settings_of(arguments)
     with Server(options) as server:  # first, so that a taken port costs no wait

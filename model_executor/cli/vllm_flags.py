@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from model_executor.cli.log import LEVELS
-from model_executor.core.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,10 @@ class Needless:
 
 @dataclass(frozen=True)
 class Refused:
+    """Unless its value is one of those that are `idle`: they ask for what is done anyway."""
+
     advice: str
+    idle: tuple[str, ...] = ()
 
 
 Meaning = Same | Needless | Refused
@@ -42,6 +44,7 @@ FLAGS: dict[str, Meaning] = {
     "--enable-prefix-caching": Same("prefix_caching", constant=True),
     "--no-enable-prefix-caching": Same("prefix_caching", constant=False),
     "--kv-cache-dtype": Same("quantization.kv_cache", {"auto": "none", "fp8": "fp8", "fp8_e4m3": "fp8"}),
+    "-q": Same("quantization"),
     "--hf-overrides": Same("config_overrides"),
     "--load-format": Same("weights", {"auto": "checkpoint", "safetensors": "checkpoint", "dummy": "random"}),
     "--model-impl": Same("implementation", {"auto": "auto", "vllm": "native", "transformers": "transformers"}),
@@ -51,6 +54,8 @@ FLAGS: dict[str, Meaning] = {
     "--enable-chunked-prefill": Needless("long prompts always go in chunks"),
     "--async-scheduling": Needless("the host always runs a step ahead"),
     "--enable-lora": Needless("--adapters turns adapters on"),
+    "--max-loras --max-cpu-loras --max-lora-rank": Needless("any adapters of any rank share a batch", takes_value=True),
+    "--guided-decoding-backend": Needless("llguidance holds every answer to its schema", takes_value=True),
     "--enable-prompt-tokens-details": Needless("usage always counts cached tokens"),
     "--enable-request-id-headers": Needless("every answer has an X-Request-Id"),
     "--enable-tokenizer-info-endpoint": Needless("/tokenizer_info is always served"),
@@ -60,8 +65,20 @@ FLAGS: dict[str, Meaning] = {
     "--trust-remote-code": Needless("a checkpoint's code is never run, and a model that needs it is refused"),
     "--swap-space": Needless("a request that gives way is computed again, not swapped", takes_value=True),
     "--seed": Refused("Give --sampling '{seed: N}', or a seed in each call."),
-    "--generation-config --override-generation-config": Refused("Give the defaults as --sampling '{temperature: 1}'."),
-    "--task --convert": Refused("The checkpoint tells its tasks. --runner pooling leaves out generation."),
+    "--generation-config --override-generation-config": Refused(
+        "Give the defaults as --sampling '{temperature: 1}'.", idle=("auto",)
+    ),
+    "--task --convert": Refused(
+        "The checkpoint tells its tasks. --runner pooling leaves out generation.", idle=("auto",)
+    ),
+    "--pooler-config --override-pooler-config": Refused(
+        "The checkpoint's sentence-transformers files say how to pool."
+    ),
+    "--default-chat-template-kwargs": Refused("Give chat_template_kwargs in each call, or use --chat-template."),
+    "--chat-template-content-format": Refused("Leave it out: the template tells which it takes.", idle=("auto",)),
+    "--max-logprobs": Refused("Leave it out: a call may ask for 20.", idle=("20",)),
+    "--scheduling-policy": Refused("Leave it out: calls are served in the order of their arrival.", idle=("fcfs",)),
+    "--enable-sleep-mode": Refused("Leave it out: Python's runner.sleep() needs no setting, and no route calls it."),
     "--speculative-config": Refused("Use --speculation, as in '{method: ngram, tokens: 4}'."),
     "--lora-modules": Refused("Use --adapters '{NAME: FOLDER}'."),
     "--limit-mm-per-prompt": Refused("Use --max-images."),
@@ -76,14 +93,22 @@ FLAGS: dict[str, Meaning] = {
         "Leave it out: graphs are always used. --no-warmup captures each when it is first needed."
     ),
     "--compilation-config -O": Refused("Leave it out: torch.compile is not used."),
-    "--pipeline-parallel-size -pp": Refused("There is no pipeline parallelism. Use --tensor-parallel."),
-    "--data-parallel-size -dp": Refused("Start a server for each replica, behind a proxy."),
-    "--distributed-executor-backend": Refused("Leave it out. For several machines, start the command with torchrun."),
-    "--cpu-offload-gb": Refused("Weights cannot be offloaded. Use --quantization or --tensor-parallel."),
-    "--tokenizer --tokenizer-mode": Refused("The tokenizer is read from the model's folder. Put its files there."),
+    "--attention-backend": Refused("Leave it out: the model and the card decide the kernels."),
+    "--no-enable-chunked-prefill": Refused("Leave it out. --max-num-batched-tokens is the size of a chunk."),
+    "--pipeline-parallel-size -pp": Refused("There is no pipeline parallelism. Use --tensor-parallel.", idle=("1",)),
+    "--data-parallel-size -dp": Refused("Start a server for each replica, behind a proxy.", idle=("1",)),
+    "--distributed-executor-backend": Refused(
+        "Leave it out. For several machines, start the command with torchrun.", idle=("mp",)
+    ),
+    "--cpu-offload-gb": Refused("Weights cannot be offloaded. Use --quantization or --tensor-parallel.", idle=("0",)),
+    "--tokenizer --tokenizer-mode": Refused(
+        "The tokenizer is read from the model's folder. Put its files there.", idle=("auto",)
+    ),
     "--download-dir": Refused("Set the variable HF_HUB_CACHE."),
     "--hf-token": Refused("Set the variable HF_TOKEN."),
     "--ssl-keyfile --ssl-certfile": Refused("Let a proxy in front of the server do TLS."),
+    "--root-path": Refused("Let a proxy in front of the server take the prefix off."),
+    "--enable-log-requests --max-log-len": Refused("Leave it out: a caller's text is never logged."),
     "--disable-uvicorn-access-log": Refused("Use --log-level warning."),
     "--config": Refused("Give the YAML file in place of the model, with this program's settings."),
 }
@@ -97,16 +122,19 @@ class _Flag(argparse.Action):
             case Same(setting, constant=bool(constant)):
                 setattr(arguments, setting, constant)
             case Same(_, dict(values)) if value not in values:
-                raise ConfigError(f"{flag} is {value!r}, but here it must be one of {', '.join(values)}.")
+                arguments.refusals += (f"{flag} is {value!r}, but here it must be one of {', '.join(values)}.",)
             case Same(setting, values):
                 setattr(arguments, setting, value if values is None else values[value])
             case Needless(reason):
                 print(f"note: {flag} is not needed: {reason}.", file=sys.stderr)
+            case Refused(_, idle) if value in idle:
+                print(f"note: {flag} {value} is not needed: it is the default here.", file=sys.stderr)
             case Refused(advice):
-                raise ConfigError(f"{flag} is a flag of vLLM's. {advice}")
+                arguments.refusals += (f"{flag} is a flag of vLLM's. {advice}",)
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    """What cannot be done is added to the arguments' `refusals`, so that one start names all of it."""
     for spellings, meaning in FLAGS.items():
         hidden: Any = dict.fromkeys(("help", "dest", "default"), argparse.SUPPRESS)
         action = parser.add_argument(*spellings.split(), action=_Flag, nargs=_values_of(meaning), **hidden)
@@ -119,6 +147,6 @@ def _values_of(meaning: Meaning) -> int | str | None:
     match meaning:
         case Same(constant=None) | Needless(takes_value=True):
             return None
-        case Refused():
-            return "*"
+        case Refused(_, idle):
+            return None if idle else "*"
     return 0

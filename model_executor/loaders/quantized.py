@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.core.errors import CheckpointError, ConfigError
+from model_executor.core.registry import SCHEMES
 from model_executor.kernels.packed import Weight
 from model_executor.layers import MultimodalMoE, TextMoE
 from model_executor.loaders.as_trained import unwrapped
@@ -101,7 +102,9 @@ def lay_out_by_config(
     floats: Mapping[str, str] | None = None,
 ) -> None:
     """For a plan or random weights. `floats` win over the config's lists, which may not spell names as we do."""
-    for part, name in scheme_names(layers, setting).items():
+    # vLLM's users name the checkpoint's format, such as awq, which is no scheme.
+    unknown = {part: name for part, name in setting.items() if name != "none" and name not in SCHEMES}
+    for part, name in (unknown or scheme_names(layers, setting)).items():
         if name != form.scheme_name:
             raise ConfigError(
                 f"quantization asks for {part} in {name}, but the checkpoint is already quantised with {form.name}. "

@@ -52,11 +52,7 @@ def test_both_flag_forms_and_no_flag_that_goes_unread(tmp_path, capsys):
     for flags in (["--sampling", "{seed: 2}"], ["--sampling={seed: 2}"], ["--seed", "2"], ["--seed=2"]):
         assert settings_of(_parse(["run", str(config), *flags])).sampling == SamplingParams(top_k=3, seed=2)
     for flag, named in ((f"--config={config}", "--config"), ("--sampling={sed: 2}", "sed"), ("--samplin=", "samplin")):
-        try:
-            status = main(["run", str(config), "Hi", flag])
-        except SystemExit as refusal:
-            status = refusal.code
-        assert status == 2 and named in capsys.readouterr().err
+        assert main(["run", str(config), "Hi", flag]) == 2 and named in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("way", ["script", "entry point", "yaml"])

@@ -61,6 +61,27 @@ def test_the_others_say_what_to_use(flags, advice, capsys):
     assert advice in capsys.readouterr().err
 
 
+def test_one_start_names_all_that_is_wrong(capsys):
+    line = "serve org/model --enforce-eager --tensor-paralel-size 2 -dp 2 --made-up=hunter2"
+    assert main(line.split()) == 2
+    eager, replicas, misspelt, unknown = capsys.readouterr().err.splitlines()
+    assert "--no-warmup" in eager and "replica" in replicas and misspelt.endswith("Did you mean --tensor-parallel?")
+    assert unknown == "The flag --made-up is unknown. See --help."
+
+
+def test_a_refused_flag_may_ask_for_what_is_done_anyway(capsys):
+    arguments = _parse(["serve", "--generation-config", "auto", "-dp", "1", "-pp", "1", "org/model"])
+    assert settings_of(arguments) == Settings("org/model")
+    assert capsys.readouterr().err.count("is not needed") == 3
+
+
+@pytest.mark.parametrize("model", ["org/model", "--model org/model"])
+def test_a_second_key_behind_one_flag_is_neither_lost_nor_printed(model, capsys):
+    assert main(f"serve {model} --api-key first hunter2".split()) == 2
+    message = capsys.readouterr().err
+    assert "repeat a flag" in message.lower() and "hunter2" not in message
+
+
 def test_the_manual_lists_them_all():
     page = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text()
     assert [" ".join(re.findall("`(.*?)`", cell)) for cell in re.findall(r"^\| (`-.*?) \|", page, re.M)] == list(FLAGS)

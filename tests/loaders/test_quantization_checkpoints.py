@@ -188,6 +188,8 @@ def test_the_setting_must_agree_with_the_checkpoint(publish, start):
     assert answer(start(folder, quantization="int4")).logprobs == answer(start(folder)).logprobs
     with pytest.raises(ConfigError, match=r"linear in fp8.*already quantised with awq"):
         start(folder, quantization={"linear": "fp8"})
+    with pytest.raises(ConfigError, match=r"already quantised with awq\. Leave the setting out"):
+        start(folder, quantization="awq_marlin")
 
 
 @pytest.mark.parametrize("name, parameters", [("Qwen3-30B-A3B-FP8", 30_532_122_624), ("Qwen3-8B-AWQ", 8_190_735_360)])
