@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from model_executor import CheckpointError, ConfigError, Prompt, RequestError, SamplingParams, register_layer
 from model_executor.bench import workloads
@@ -113,6 +114,27 @@ def test_images_are_causal_where_the_config_says_so(checkpoint, start):
 def test_text_alone_with_values_of_its_own_and_biases(checkpoint, start):
     folder, reference = checkpoint(False, False, attention_k_eq_v=False, attention_bias=True)
     assert_matches(start(folder, max_num_batched_tokens=23).generate(token_ids(70), SCORED)[0], reference)
+
+
+def test_the_text_class_and_a_bare_backbone_skip_the_tower(checkpoint, start, tmp_path):
+    folder, reference = checkpoint()
+    runner, ids = start(folder, config_overrides={"architectures": ["Gemma4ForCausalLM"]}), token_ids(50)
+    assert_matches(runner.generate(ids, SCORED)[0], reference)
+    with pytest.raises(RequestError, match="only text"):
+        runner.generate(MIXED, PARAMS)
+    reference.model.save_pretrained(tmp_path)
+    assert (start(tmp_path).embed(ids)[0] - runner.embed(ids)[0]).abs().max() < 1e-4
+
+
+def test_experts_one_by_one_as_quantised_releases_store_them(checkpoint, start, tmp_path):
+    folder, reference = checkpoint()
+    tensors = load_file(folder / "model.safetensors")
+    for prefix in [key.removesuffix("gate_up_proj") for key in tensors if key.endswith("experts.gate_up_proj")]:
+        stacks = *tensors.pop(prefix + "gate_up_proj").chunk(2, dim=1), tensors.pop(prefix + "down_proj")
+        for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            tensors |= {f"{prefix}{index}.{name}_proj.weight": each.clone() for index, each in enumerate(stack)}
+    save_file(tensors, copy_of(folder, tmp_path) / "model.safetensors")
+    assert_matches(start(tmp_path).generate(token_ids(50), SCORED)[0], reference)
 
 
 def test_norms_that_are_swapped_run_unfused(checkpoint, start, restored_registries):  # noqa: F811

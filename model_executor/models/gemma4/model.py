@@ -67,7 +67,8 @@ class Gemma4Text(CausalLM):
             r"router\.scale": "router_scale",
             r"(?<=\d)\.experts\.": ".moe.experts.",
         }
-        return super().weight_map(keys) | WeightMap(names)
+        unused_tower = () if self.processor else r"^(vision_tower|embed_vision)\."
+        return super().weight_map(keys) | WeightMap(names, ignore=unused_tower)
 
 
 @register_model("Gemma4ForConditionalGeneration")
