@@ -1,10 +1,13 @@
 """What published templates cannot take. Each is cut down to its quirk, and every way in must give one prompt."""
 
+import re
+
 import pytest
 
 from model_executor import RequestError
 from model_executor.requests.conversation import Conversation
 from tests.requests.test_formats import Talk
+from tests.support.dialects import DIALECTS
 from tests.support.reciting import TEMPLATE as QWEN
 from tests.support.reciting import reciting
 from tests.support.serving import user
@@ -130,15 +133,63 @@ def test_a_message_with_calls_cannot_be_continued(template):
         rendered(template, [user("Q"), calling("A")], continue_final_message=True)
 
 
-# Gemma 4's: a call's results come before its message's text, and any text there ends the turn.
-GEMMA = (
-    "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls or [] %}"
-    "<|tool_call>{{ c.function.name }}<tool_call|>{{ messages[-1].content }}{% endfor %}"
-    "{{ m.content }}{{ '<end>' if m.role == 'user' or (m.tool_calls and m.content) }}{% endfor %}"
+def calls_and_results(ids, answered):
+    """A call of each of f, g and h with these ids, and a result for each of `answered`. None is no id."""
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "fgh"]
+    calls = [call if each is None else call | {"id": each} for call, each in zip(calls, ids, strict=True)]
+    results = [{"role": "tool", "tool_call_id": each, "content": f"R{each or ''}"} for each in answered]
+    return [user("Q"), answer("") | {"tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize("dialect", ["qwen3", "qwen3.5", "glm4.7", "deepseek-v3.1", "mistral-v3"])
+@pytest.mark.parametrize(
+    ("ids", "answered", "expected"),
+    [
+        ("123", "123", "f g h R1 R2 R3"),
+        ("123", "312", "h f g R3 R1 R2"),
+        ("123", "2", "g f h R2"),
+        ("123", "x2", "f g h Rx R2"),
+        ("112", "121", "f g h R1 R2 R1"),
+        ([None] * 3, [None] * 3, "f g h R R R"),
+    ],
 )
+def test_calls_stand_in_the_order_of_their_results(dialect, ids, answered, expected):
+    prompt = rendered(DIALECTS[dialect].template, calls_and_results(ids, answered))
+    assert re.findall(r"\b(?:[fgh]|R\w?)\b", prompt) == expected.split()
+
+
+def gemma(joins_turns):
+    """Gemma 4's: a call's results come before its message's text, and any text there ends the turn.
+
+    The later ones go on with the turn in an assistant's next message, and show reasoning also where there is no call.
+    """
+    return (
+        "{% for m in messages %}{% if m.role != 'tool' %}"
+        "{% set before = messages[:loop.index0] | rejectattr('role', 'eq', 'tool') | list %}"
+        "{% set role = m.role | replace('assistant', 'model') %}"
+        "{{ '<' ~ role ~ '>' if role != 'model' or before[-1].role != 'assistant' }}"
+        "{{ '(' ~ m.reasoning ~ ')' if m.reasoning and (m.tool_calls or " + str(joins_turns) + ") }}"
+        "{% for c in m.tool_calls or [] %}<|tool_call>{{ c.function.name }}<tool_call|>{% endfor %}"
+        "{% for r in messages if m.tool_calls and r.role == 'tool' %}{% set found = namespace(name=r.name) %}"
+        "{% for c in m.tool_calls if c.get('id') == r.get('tool_call_id') %}{% set found.name = c.function.name %}"
+        "{% endfor %}[{{ found.name }}:{{ r.content }}]{% endfor %}{{ m.content }}"
+        + "{% set continues_into_next = role == 'model' and loop.nextitem.role == 'assistant' %}" * joins_turns
+        + "{{ '<end>' if m.content and not " + ("continues_into_next" if joins_turns else "false") + " }}"
+        "{% endif %}{% endfor %}"
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("text", ["A", [{"type": "text", "text": "A"}], "\n", None])
-def test_gemmas_text_stays_before_its_calls_and_the_turn_stays_open(text):
-    said = "" if text in ("\n", None) else "A"
-    assert rendered(GEMMA, [user("Q"), calling(text), RESULT]) == f"Q<end>{said}<|tool_call>f<tool_call|>R"
+@pytest.mark.parametrize(("joins_turns", "with_text"), [(True, "(T)A"), (False, "A<end><model>(T)")])
+def test_gemmas_text_stays_before_its_calls_and_the_turn_stays_open(text, joins_turns, with_text):
+    prompt = rendered(gemma(joins_turns), [user("Q"), calling(text) | {"reasoning": "T"}, RESULT])
+    said = "(T)" if text in ("\n", None) else with_text
+    assert prompt == f"<user>Q<end><model>{said}<|tool_call>f<tool_call|>[f:R]"
+
+
+@pytest.mark.parametrize("ids", ["123", [None] * 3])
+@pytest.mark.parametrize("names", [None, "hfg"])
+def test_gemmas_results_without_ids_name_their_own_functions(ids, names):
+    question, calls, *results = calls_and_results(ids, [None] * 3)
+    results = [result | {"name": name} for result, name in zip(results, names or [None] * 3, strict=True)]
+    assert rendered(gemma(True), [question, calls, *results]).endswith("[{}:R][{}:R][{}:R]".format(*names or "fgh"))

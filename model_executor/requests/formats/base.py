@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from model_executor.core.params import EFFORTS
 from model_executor.core.registry import FORMATS, is_built_in
 from model_executor.requests.formats import json_calls
+from model_executor.requests.formats.turns import calls_as_answered, with_results
 from model_executor.requests.history import Message
 from model_executor.requests.reader import ReplyForm, ReplyReader, Stage
 from model_executor.requests.rules import NEWLINES, Rules
@@ -49,7 +50,10 @@ class Format:
 
     def arranged(self, messages: list[Message]) -> list[Message]:
         """The first form to try."""
-        return list(map(self.fitted, messages))
+        arranged: list[Message] = []
+        for message, results in with_results(messages):
+            arranged += calls_as_answered(message, results), *results
+        return list(map(self.fitted, arranged))
 
     def rearranged(self, messages: list[Message]) -> list[Message]:
         """The last form to try, if the template shows no other whole."""

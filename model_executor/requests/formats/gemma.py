@@ -7,6 +7,7 @@ from model_executor.core.registry import register_format
 from model_executor.core.strict_json import from_json
 from model_executor.requests.formats import json_calls
 from model_executor.requests.formats.base import Format
+from model_executor.requests.formats.turns import with_results
 from model_executor.requests.history import Message, as_string
 from model_executor.requests.reader import ReplyForm, ReplyReader
 from model_executor.requests.rules import Rules, any_of, literal
@@ -28,14 +29,30 @@ class Gemma(Format):
     opener = "<|tool_call>"
     call_tags = (_CLOSER, _QUOTE)
 
+    def __init__(self, template: str) -> None:
+        super().__init__(template)
+        self._joins_turns = "continues_into_next" in template  # Google's do from July 2026.
+
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """The template would write a message's text after its calls' results, and then end the model's turn."""
         arranged: list[Message] = []
-        for message in messages:
-            if message["role"] == "tool" and arranged and "tool_calls" in arranged[-1]:
-                arranged += _text_before_calls(arranged.pop())
-            arranged.append(message)
+        for message, results in with_results(super().arranged(messages)):
+            if results:
+                calls, results = _paired(message["tool_calls"], results)
+                arranged += *self._text_before_calls(message | {"tool_calls": calls}), *results
+            else:
+                arranged.append(message)
         return arranged
+
+    def _text_before_calls(self, message: Message) -> list[Message]:
+        """The template would write a message's text after its calls' results, and then end the model's turn."""
+        content = as_string(message)["content"]
+        if isinstance(content, str) and not content.strip():
+            return [message | {"content": ""}]
+        if self._joins_turns:
+            said = {name: value for name, value in message.items() if name != "tool_calls"}
+            return [said, {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}]
+        # Earlier ones end the turn after any text, open none after an "assistant", and show reasoning only with calls.
+        return [{"role": "model", "content": message["content"]}, message | {"content": ""}]
 
     def read_calls(self, reply: ReplyReader) -> Steps[None]:
         yield from json_calls.expect(reply.text, "call:")
@@ -56,12 +73,14 @@ class Gemma(Format):
         return f'"call:" {any_of(calls)}'
 
 
-def _text_before_calls(message: Message) -> list[Message]:
-    calls: Message = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
-    content = as_string(message)["content"]
-    if isinstance(content, str) and not content.strip():
-        return [message | calls]
-    return [{name: value for name, value in message.items() if name != "tool_calls"}, calls]
+def _paired(calls: list[Message], results: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The template finds a result's function by its id. Without ids, it would take the last call's for every result."""
+    calls = [{"id": f"call {index}"} | call for index, call in enumerate(calls)]
+    paired = [
+        result if "name" in result else {"tool_call_id": call["id"]} | result
+        for call, result in zip(calls, results, strict=False)
+    ]
+    return calls, paired + results[len(calls) :]
 
 
 def _read_members(reply: ReplyReader) -> Steps[bool]:
