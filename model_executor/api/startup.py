@@ -18,8 +18,9 @@ from model_executor.core.phases import Phases
 from model_executor.engine.loop import Engine
 from model_executor.engine.scheduler import Scheduler
 from model_executor.engine.speculation import SpeculatingEngine
-from model_executor.loaders.build import build_model, choose_device, fill_model, require_cache_support
+from model_executor.loaders.build import build_model, choose_device, require_cache_support
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.fill import fill_model
 from model_executor.loaders.peft_files import read_adapter
 from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.media.processor import Processor

@@ -16,9 +16,10 @@ from model_executor.export.destination import files_in, folder_written_whole
 from model_executor.export.small_files import write_small_files
 from model_executor.export.static import require_decoder, write_program
 from model_executor.layers.dense import TiedHead
-from model_executor.loaders.build import build_model, choose_device, fill_model
+from model_executor.loaders.build import build_model, choose_device
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.exported import packed_layouts
+from model_executor.loaders.fill import fill_model
 from model_executor.loaders.manifest import Manifest, write_manifest
 from model_executor.models import CausalLM, Model
 

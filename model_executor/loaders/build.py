@@ -1,7 +1,7 @@
-"""From settings and a checkpoint to a model with its weights on the device."""
+"""From settings and a checkpoint to a model on the meta device."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,23 +12,17 @@ from model_executor.core.errors import CheckpointError, ConfigError
 from model_executor.core.phases import Phases
 from model_executor.core.registry import MODELS
 from model_executor.kernels.backend import HAS_TRITON
-from model_executor.layers import Pooler, WeightMap
+from model_executor.layers import Pooler
 from model_executor.layers.base import swap_layers
 from model_executor.loaders.architectures import why_unknown
-from model_executor.loaders.as_trained import as_published
 from model_executor.loaders.checkpoint import Checkpoint
-from model_executor.loaders.exported import load_exported, map_exported, packed_layouts, restore_layouts
-from model_executor.loaders.load import derive_weights, load_weights, randomize_weights
-from model_executor.loaders.manifest import Manifest
+from model_executor.loaders.exported import packed_layouts, restore_layouts
 from model_executor.loaders.plugins import import_plugins
-from model_executor.loaders.quantized import QuantizedSource, lay_out_by_config, lay_out_by_tensors, listed_floats
-from model_executor.loaders.quantized_formats import read_format, refuse_undeclared
+from model_executor.loaders.quantized import lay_out_by_config, listed_floats
+from model_executor.loaders.quantized_formats import read_format
 from model_executor.loaders.quantized_formats.base import Format
-from model_executor.loaders.room import room_for_weights
 from model_executor.loaders.sentence_transformers import read_pooling_config
-from model_executor.loaders.share import load_share
-from model_executor.loaders.tensors import SafetensorsSource, StateDictSource, TensorSource
-from model_executor.models import CausalLM, Model, ModelConfig
+from model_executor.models import Model, ModelConfig
 from model_executor.models.config import text_fields
 from model_executor.weights.quantization import quantize_layers
 from model_executor.weights.sharding import Shard, require_whole_groups
@@ -90,9 +84,7 @@ def build_model(
     dtype = _dtype(settings, config.raw, form)
     with torch.device("meta"), _SkippingInit():
         model = cls(config)
-        _choose_tasks(model, checkpoint.config["architectures"], settings.runner)
-        if "embed" in model.tasks:
-            model.pooling = Pooler(read_pooling_config(checkpoint, config))
+        _add_heads(model, checkpoint.config["architectures"], settings, checkpoint)
         swap_layers(model, settings.layers)
     model.to(dtype)
     if shard is not None:
@@ -117,10 +109,8 @@ def _build_through_transformers(cls: Any, settings: Settings, checkpoint: Checkp
 
     model = through_transformers.build(cls, settings, checkpoint, _dtype(settings, checkpoint.config))
     _require_possible(settings, model.config)
-    _choose_tasks(model, [cls.__name__], settings.runner)
-    if "embed" in model.tasks:
-        with torch.device("meta"):
-            model.pooling = Pooler(read_pooling_config(checkpoint, model.config))
+    with torch.device("meta"):
+        _add_heads(model, [cls.__name__], settings, checkpoint)
     return model.eval()
 
 
@@ -143,91 +133,10 @@ def _dtype(settings: Settings, raw: Mapping[str, Any], form: Format | None = Non
     return getattr(torch, name)
 
 
-def fill_model(
-    model: Model,
-    settings: Settings,
-    checkpoint: Checkpoint,
-    device: torch.device,
-    state_dict: Mapping[str, Any] | None,
-) -> None:
-    with room_for_weights(model, device):
-        _fill(model, settings, checkpoint, device, state_dict)
-        derive_weights(model)
-
-
-def _fill(
-    model: Model, settings: Settings, checkpoint: Checkpoint, device: torch.device, state_dict: Mapping[str, Any] | None
-) -> None:
-    tied = model.config.tied_head
-    if settings.weights == "random" and state_dict is not None:
-        raise ConfigError("A state_dict is given, but weights is random. Leave one of them out.")
-    if model.sealed:
-        return _fill_through_transformers(model, settings, checkpoint, device, state_dict)
-    if settings.weights == "random":
-        if tied and isinstance(model, CausalLM):
-            model.tie_head()
-        randomize_weights(model, device)
-        randomize_weights(model.pooling.dense, device)
-        return
-    if checkpoint.manifest is not None and state_dict is None:
-        return _fill_from_export(model, settings, checkpoint, checkpoint.manifest, device)
-    stored = _stored(model, checkpoint, state_dict)
-    form = read_format(checkpoint.config)
-    if form is None:
-        refuse_undeclared(stored.shapes)
-    source = stored if form is None else QuantizedSource(stored, form, device)
-    if isinstance(model, CausalLM):
-        _drop_absent_head(model, source.shapes)
-    if isinstance(source, QuantizedSource):
-        lay_out_by_tensors(model, model.layers, source, model.weight_map(source.shapes))
-        require_whole_groups(model.layers)
-    load_weights(model, source, model.weight_map(source.shapes), device)
-    model.loaded_names = frozenset(source.shapes)
-    _fill_pooling(model, device)
-    # A tied model may store its head too. As in transformers, a head that differs from the embedding is used.
-    if tied and isinstance(model, CausalLM) and model.lm_head is not None:
-        stored_head = dict(model.lm_head.named_parameters()).get("weight")
-        if stored_head is not None and stored_head.equal(model.embed_tokens.weight):
-            model.tie_head()
-
-
-def _fill_pooling(model: Model, device: torch.device) -> None:
-    for layer, dense in zip(model.pooling.dense, model.pooling.config.dense, strict=True):
-        load_weights(layer, SafetensorsSource(dense.folder), WeightMap({r"^linear\.": ""}), device)
-
-
-def _stored(model: Model, checkpoint: Checkpoint, state_dict: Mapping[str, Any] | None) -> TensorSource:
-    return as_published(checkpoint.tensors() if state_dict is None else StateDictSource(state_dict), model)
-
-
-def _fill_through_transformers(
-    model: Any, settings: Settings, checkpoint: Checkpoint, device: torch.device, state_dict: Mapping[str, Any] | None
-) -> None:
-    from model_executor.loaders import through_transformers
-
-    stored = None if settings.weights == "random" else _stored(model, checkpoint, state_dict)
-    through_transformers.fill(model, stored, device, callers=state_dict is not None)
-    if stored is None:
-        randomize_weights(model.pooling.dense, device)
-    else:
-        _fill_pooling(model, device)
-
-
-def _fill_from_export(
-    model: Model, settings: Settings, checkpoint: Checkpoint, manifest: Manifest, device: torch.device
-) -> None:
-    whole = model if settings.tensor_parallel == 1 else build_model(settings, checkpoint)
-    for each in {model, whole}:
-        if manifest.tied_head and isinstance(each, CausalLM):
-            each.tie_head()
-    parts = {"generate": r"^lm_head\.", "embed": r"^pooling\."}  # The runner may do less than the export can.
-    unused = tuple(pattern for task, pattern in parts.items() if task not in model.tasks)
-    dtypes = getattr(torch, manifest.settings.dtype, None), model.embed_tokens.weight.dtype
-    if whole is model:
-        load_exported(model, checkpoint.tensors(), unused, dtypes, device)
-    else:
-        map_exported(whole, checkpoint.tensors(), unused, dtypes)
-        load_share(model, whole, device)
+def _add_heads(model: Model, architectures: list[Any], settings: Settings, checkpoint: Checkpoint) -> None:
+    _choose_tasks(model, architectures, settings.runner)
+    if "embed" in model.tasks:
+        model.pooling = Pooler(read_pooling_config(checkpoint, model.config))
 
 
 def _choose_tasks(model: Model, architectures: list[Any], runner: str) -> None:
@@ -243,16 +152,6 @@ def _choose_tasks(model: Model, architectures: list[Any], runner: str) -> None:
     if not allowed:
         raise ConfigError(f"runner is {runner}, but {architectures[0]} can only do {', '.join(tasks)}. Set it to auto.")
     model.set_tasks(allowed)
-
-
-def _drop_absent_head(model: CausalLM, keys: Collection[str]) -> None:
-    """A bare backbone, as embedders are saved, only pools. From any other untied checkpoint, the head is missing."""
-    if "lm_head.weight" in map(model.weight_map(keys).target, keys):
-        return
-    if model.config.tied_head:
-        model.tie_head()
-    elif "embed" in model.tasks and ("embed_tokens.weight" in keys or model.pooling.config.declared):
-        model.set_tasks(task for task in model.tasks if task != "generate")
 
 
 def _model_class(config: Mapping[str, Any], implementation: str) -> Any:

@@ -22,8 +22,9 @@ from model_executor.config.settings import Settings
 from model_executor.core.errors import ModelExecutorError
 from model_executor.core.registry import REGISTRIES
 from model_executor.kernels.launch import compiling_in_parallel, is_compiling
-from model_executor.loaders.build import build_model, fill_model
+from model_executor.loaders.build import build_model
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.fill import fill_model
 from model_executor.loaders.plugins import import_plugins
 from model_executor.parallel.group import PATIENCE, BrokenLinkError, Group
 from model_executor.parallel.launch import WorkerSettings

@@ -14,8 +14,9 @@ from model_executor.config.settings import Settings
 from model_executor.core.request import CachedSequence, Chunk
 from model_executor.kernels.experts import fused_experts
 from model_executor.layers import Attention, DecoderLayer, GatedMLP, ImageMoE, MultimodalMoE, TextMoE, moe_call
-from model_executor.loaders.build import build_model, fill_model
+from model_executor.loaders.build import build_model
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.fill import fill_model
 from model_executor.loaders.load import randomize_weights
 from model_executor.loaders.quantized import QuantizedSource
 from model_executor.loaders.quantized_formats import awq, read_format

@@ -12,8 +12,9 @@ from model_executor.config.settings import Settings
 from model_executor.core.batch import Batch
 from model_executor.core.errors import ConfigError
 from model_executor.core.registry import register_drafter
-from model_executor.loaders.build import build_model, fill_model
+from model_executor.loaders.build import build_model
 from model_executor.loaders.checkpoint import Checkpoint
+from model_executor.loaders.fill import fill_model
 from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.worker.drafters.base import Drafting, Fed, Source
 from model_executor.worker.drafters.drawing import DrawingDrafter
