@@ -29,7 +29,8 @@ from model_executor.api import job
 from model_executor.cli import COMMANDS, _parse, main, vllm_flags
 from model_executor.cli.files import MAX_LINE
 from model_executor.config import settings_file
-from model_executor.config.settings import MOST_DRAFTS, Settings
+from model_executor.config.checks import MOST_DRAFTS
+from model_executor.config.settings import Settings
 from model_executor.core import params
 from model_executor.core.checkpoint_file import MAX_TEXT_BYTES
 from model_executor.core.registry import REGISTRIES

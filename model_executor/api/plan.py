@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from model_executor.config.settings import WEIGHT_PARTS, Settings
+from model_executor.config.settings import Settings
+from model_executor.config.spelling import WEIGHT_PARTS
 from model_executor.core.errors import ConfigError
 from model_executor.kernels.packed import Packed
 from model_executor.loaders.build import build_model, choose_device, require_cache_support

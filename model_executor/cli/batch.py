@@ -22,7 +22,7 @@ from model_executor.cli.arrivals import Arrivals
 from model_executor.cli.files import Lines, can_be_read_twice, parse_json_line, read_lines
 from model_executor.cli.phrasing import Messages, Phrasing
 from model_executor.cli.results_file import START_AFRESH, Record, ResultsStream, write_record
-from model_executor.config.settings import sampling_from
+from model_executor.config.spelling import sampling_from
 from model_executor.core.errors import ConfigError, RequestError, suggest
 from model_executor.core.params import SamplingParams
 from model_executor.core.results import Logprobs, Result

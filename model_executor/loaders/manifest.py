@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from model_executor.config.plugin_names import module_name
-from model_executor.config.settings import ALL_WEIGHTS, Settings, load_settings
+from model_executor.config.settings import Settings, load_settings
+from model_executor.config.spelling import ALL_WEIGHTS
 from model_executor.core.checkpoint_file import read_json_object
 from model_executor.core.errors import CheckpointError, ConfigError, RequestError
 from model_executor.core.params import SamplingParams

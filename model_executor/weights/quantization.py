@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from model_executor.config.settings import ALL_WEIGHTS, WEIGHT_PARTS
+from model_executor.config.spelling import ALL_WEIGHTS, WEIGHT_PARTS
 from model_executor.core.errors import ConfigError
 from model_executor.core.registry import SCHEMES
 from model_executor.weights.packed_weight import PackedWeight

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from model_executor.config.settings import MOST_DRAFTS
+from model_executor.config.checks import MOST_DRAFTS
 from model_executor.core.registry import register_drafter
 from model_executor.core.request import Request
 from model_executor.kernels.ngrams import continue_ngrams
