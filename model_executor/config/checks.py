@@ -11,11 +11,12 @@ from model_executor.config.settings_file import parse_yaml
 from model_executor.config.spelling import ALL_WEIGHTS, WEIGHT_PARTS, from_text, sampling_from, section_of
 from model_executor.core.errors import ConfigError, RequestError
 from model_executor.core.params import SamplingParams
-from model_executor.core.text_file import decode_text
+from model_executor.core.text_file import decode_text, parse_json
 from model_executor.core.values import BadValue, boolean, brief, first_line, number, one_of, whole
 
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 MOST_DRAFTS = 15  # With its last token, a sequence's rows then fit a page.
+MAX_TEMPLATE_BYTES = 2**20
 
 
 def count(value: Any) -> int:
@@ -115,14 +116,26 @@ def chat_template(value: Any) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise BadValue("a Jinja file, or the template itself.")
-    if not is_template(text):
-        try:
-            text = decode_text(Path(text).expanduser().read_bytes())
-        except (OSError, ValueError, RuntimeError) as error:
-            raise BadValue(f"a Jinja file that can be read ({first_line(error)}).") from None
+    return text if is_template(text) else _template_in(text)
+
+
+def _template_in(name: str) -> str:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(MAX_TEMPLATE_BYTES + 1)
+        if len(data) > MAX_TEMPLATE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_TEMPLATE_BYTES >> 20} MiB")
+        text = decode_text(data)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BadValue(f"a Jinja file that can be read ({first_line(error)}).") from None
     if not is_template(text):
         raise BadValue("a file that holds a Jinja template.")
-    return text
+    try:
+        parse_json(text)
+    except ValueError:
+        return text
+    # tokenizer_config.json is valid Jinja too, and would put all its keys into every prompt.
+    raise BadValue("a Jinja file, and not JSON. Save the value of its chat_template as a file of its own.")
 
 
 def layers(value: Any) -> dict[str, str]:

@@ -91,6 +91,17 @@ def test_a_yaml_files_template_is_beside_it(tmp_path):
     assert load_settings(tmp_path / "model.yaml", {}).chat_template == OWN
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(json.dumps({"chat_template": OWN}), "not JSON"), (json.dumps(OWN), "not JSON"), (OWN.ljust(2**20 + 1), "1 MiB")],
+    ids=["a config", "a value copied from it", "too large"],
+)
+def test_a_file_that_only_contains_a_template_is_refused(content, cause, tmp_path):
+    (tmp_path / "given").write_text(content)
+    with pytest.raises(ConfigError, match=cause):
+        Settings("a/b", chat_template=tmp_path / "given")
+
+
 def test_a_bad_template_is_refused_at_the_start(folder, saved, start, tmp_path):
     (tmp_path / "plain.txt").write_text("Hello")
     for given, cause in ((tmp_path / "absent", "can be read"), (tmp_path / "plain.txt", "holds a Jinja"), (1, "Jinja")):
