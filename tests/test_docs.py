@@ -28,7 +28,7 @@ from model_executor import Runner, SamplingParams
 from model_executor.api import job
 from model_executor.cli import COMMANDS, _parse, main, vllm_flags
 from model_executor.cli.files import MAX_LINE
-from model_executor.config import settings_file
+from model_executor.config import checks, settings_file
 from model_executor.config.checks import MOST_DRAFTS
 from model_executor.config.settings import Settings
 from model_executor.core import params
@@ -346,5 +346,6 @@ def test_the_limits_are_the_codes():
         "what YAML aliases repeat": [settings_file.MAX_ALIASED],
         "a line of `--input`, or a CSV field": [MAX_LINE],
         "a checkpoint's config or index": [MAX_TEXT_BYTES / 2**20],
+        "the file that `chat_template` names": [checks.MAX_TEMPLATE_BYTES / 2**20],
     }.items():
         assert list(map(int, re.findall(r"\b\d+\b", stated[name].replace(",", "")))) == numbers, name
