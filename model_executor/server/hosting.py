@@ -10,12 +10,13 @@ import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from model_executor import __version__
-from model_executor.core.errors import ConfigError, printable
+from model_executor.core.errors import ConfigError, ModelExecutorError, printable
 from model_executor.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ _KEEP_ALIVE = 75  # seconds: longer than clients and proxies keep a connection, 
 
 
 def serve(runner: Runner, host: str | None = None, port: int | None = None, **options: Any) -> None:
-    """Answer OpenAI's API until SIGTERM or Ctrl-C. The keywords are those of `ServerOptions`."""
+    """Answer OpenAI's API until SIGTERM or Ctrl-C. The keywords are those of `ServerOptions`.
+
+    Raises `ModelExecutorError` once the engine has been dead for `shutdown_timeout`.
+    """
     with Server(ServerOptions.of({"host": host, "port": port, **options})) as server:
         server.serve(runner)
 
@@ -102,12 +106,22 @@ class Server:
             print(f"Serving {self._gate.loaded().model.name} at {self.url}/v1", file=sys.stderr, flush=True)
             if self._options.api_key is None and not self._loopback:
                 logger.warning("There is no API key, so whoever can reach this address can use it.")
-            while self._thread.is_alive():
-                self._thread.join(0.2)  # A signal that lands on another thread would not end a longer wait.
+            self._wait()
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             self.close()
+
+    def _wait(self) -> None:
+        """A dead engine answers 503 for a while, for probes and scrapes. Then a supervisor must see a failure."""
+        stepper = self._gate.loaded().stepper
+        last_alive = time.monotonic()
+        while self._thread.is_alive():
+            if stepper.alive or self._uvicorn.should_exit:
+                last_alive = time.monotonic()
+            elif time.monotonic() - last_alive > self._options.shutdown_timeout:
+                raise ModelExecutorError("The server stops, because its engine has died. The log has the cause.")
+            self._thread.join(0.2)  # A signal that lands on another thread would not end a longer wait.
 
     def _stop(self, seconds: float, cause: str | None = None) -> None:
         loop = self._loop.result()

@@ -4,13 +4,16 @@ import logging
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from model_executor import __version__
-from tests.support.serving import eventually, hosted, launched
+from model_executor import ModelExecutorError, __version__
+from model_executor.server.hosting import Server
+from model_executor.server.options import ServerOptions
+from tests.support.serving import Api, eventually, healthy, hosted, launched
 from tests.support.tiny_text import with_tokenizer
 
 SECRET = "hunter2"
@@ -100,6 +103,17 @@ def test_the_version_the_tokenizer_and_several_names(runner):
         assert api.post("/v1/completions", model="third", prompt="a").status_code == 404
         for path in ("/version", "/tokenizer_info"):
             assert api.http.get(path, headers={"authorization": "Bearer wrong"}).status_code == 401
+
+
+@pytest.mark.slow
+def test_a_server_whose_engine_has_died_answers_503_and_then_fails(runner):
+    with Server(ServerOptions(port=0, shutdown_timeout=0.5)) as server, ThreadPoolExecutor(1) as pool:
+        serving, api = pool.submit(server.serve, runner), Api(server.url)
+        eventually(lambda: healthy(api))
+        runner.client.close()
+        assert api.http.get("/health").json()["error"]["code"] == "engine_dead"
+        with pytest.raises(ModelExecutorError, match="engine has died"):
+            serving.result(60)
 
 
 @pytest.mark.slow
