@@ -221,6 +221,18 @@ def test_an_adapter_as_the_model(beside, saved, start, tmp_path, capsys):
         assert "does not take adapters" in capsys.readouterr().err
 
 
+def test_the_limit_on_adapters(saved, start, tmp_path, monkeypatch):
+    monkeypatch.setattr("model_executor.api.adapters.MAX_ADAPTERS", 2)
+    folder, base = saved("llama")
+    by_hand(base, tmp_path, 2, ATTENTION)
+    runner = start(folder, adapters={"a": tmp_path, "b": tmp_path})
+    with pytest.raises(ConfigError, match="at most 2 adapters"):
+        runner.add_adapter("c", tmp_path)
+    runner.remove_adapter("a")
+    runner.add_adapter("c", tmp_path)
+    assert runner.adapters == ["b", "c"]
+
+
 def test_an_adapter_without_its_base_says_so(saved, start, tmp_path):
     by_hand(saved("llama")[1], tmp_path, 2, ["q_proj"])
     for base in (None, "./gone", str(tmp_path)):

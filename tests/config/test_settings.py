@@ -114,14 +114,17 @@ def test_sources(load, tmp_path, monkeypatch):
         load_settings(None, {})
 
 
+def defaults_in(section):
+    """A row of a table may have several keys."""
+    rows = re.findall(r"^\| ((?:`\w+`,? )+)\| (?:`(.*?)` )?\|", section, re.MULTILINE)
+    return {key: default for keys, default in rows for key in re.findall(r"\w+", keys)}
+
+
 def test_reference_page_lists_every_key_with_its_default(load):
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    settings, sampling = (
-        dict(re.findall(r"^\| `(\w+)` \| (?:`(.*?)` )?\|", section, re.MULTILINE))
-        for section in page.split("## Sampling")
-    )
-    assert list(settings) == [spec.name for spec in fields(Settings)]
-    assert list(sampling) == [spec.name for spec in fields(Sampling)]
+    settings, sampling = map(defaults_in, page.split("## Sampling"))
+    assert settings.keys() == {spec.name for spec in fields(Settings)}
+    assert sampling.keys() == {spec.name for spec in fields(Sampling)}
     spelt_out = load("\n".join(f"{key}: {value}" for key, value in settings.items()), model="a/b")
     assert spelt_out == Settings("a/b", quantization={"kv_cache": "none"})  # kept, to override an export's
     defaults = "".join(f"\n  {key}: {value}" for key, value in sampling.items())
