@@ -13,7 +13,7 @@ from model_executor.core.batch import SHARED_STEP, LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE
 from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, prefetch, tl, triton, wait
 from model_executor.kernels.latent.by_head import multiply_heads
-from model_executor.kernels.latent.operands import Expansion, latent_tile, padded
+from model_executor.kernels.latent.operands import Expansion, latent_tile, padded, row_offsets
 from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
@@ -115,7 +115,7 @@ def _mix(
     for first in range(low, high, N):
         key = first + tl.arange(0, N)
         page = tl.load(pages_ptr + key // PAGE, key < high, 0)
-        row_ptrs = rows_ptr + (page * PAGE + key % PAGE).to(tl.int64)[:, None] * WIDTH
+        row_ptrs = rows_ptr + row_offsets(page, key, PAGE, WIDTH)[:, None]
         written = (key < high)[:, None]  # Slots past the end may hold another request's NaN.
         latent = tl.load(row_ptrs + column, written & (column < RANK), 0.0).to(q.dtype)
         rotary_key = tl.load(row_ptrs + rotary, written & (rotary < WIDTH), 0.0).to(q.dtype)

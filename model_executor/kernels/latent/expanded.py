@@ -15,7 +15,7 @@ from model_executor.core.batch import LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE, pages_for
 from model_executor.kernels.attention import paged_attention
 from model_executor.kernels.backend import cdiv, let_next_start, tl, triton, wait
-from model_executor.kernels.latent.operands import Expansion, expansion_tile, padded
+from model_executor.kernels.latent.operands import Expansion, expansion_tile, padded, row_offsets
 from model_executor.kernels.latent.turning import turn_rows
 from model_executor.kernels.launch import is_compiling, launch
 from model_executor.kernels.online_softmax import Scoring
@@ -150,8 +150,8 @@ def _expand_kernel(
     TILES: tl.constexpr = (OUTPUTS + N - 1) // N + 1
     position, first = tl.program_id(0) // TILES * M + tl.arange(0, M), tl.program_id(0) % TILES * N
     live = position < positions
-    slot = tl.load(pages_ptr + position // PAGE, live, 0) * PAGE + position % PAGE
-    latent_ptrs = latents_ptr + slot.to(tl.int64)[:, None] * (RANK + ROTARY)
+    page = tl.load(pages_ptr + position // PAGE, live, 0)
+    latent_ptrs = latents_ptr + row_offsets(page, position, PAGE, RANK + ROTARY)[:, None]
     target = position.to(tl.int64)[:, None] * (HEADS * DIM)
     if first >= OUTPUTS:
         rotary = tl.arange(0, ROTARY_BLOCK)[None, :]
