@@ -147,8 +147,15 @@ def test_the_plan_goes_by_the_tensors_where_the_config_has_other_names(publish, 
     assert planned_bytes(folder) == held_bytes(start(folder))
 
 
-@pytest.mark.parametrize("name", ["gptq-int4", pytest.param("compressed-fp8-channel", marks=pytest.mark.slow)])
-def test_shared_experts_may_be_left_out(name, publish, start, device, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("gptq-int4", "cpu"),
+        pytest.param("gptq-int4", "cuda", marks=pytest.mark.gpu),
+        pytest.param("compressed-fp8-channel", "cpu", marks=pytest.mark.slow),  # A GPU would round the activations.
+    ],
+)
+def test_shared_experts_may_be_left_out(name, device, publish, start, tmp_path):
     stored, config, _ = written(name)
     folder, reference = publish({key: part for key, part in stored.items() if "shared" not in key}, config)
     runner = start(folder, device=device, warmup=device == "cuda")
