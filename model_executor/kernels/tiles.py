@@ -77,8 +77,9 @@ def hopper_unpacks(card: Card, itemsize: int, rows: int, group: int | None, outp
 
 
 def beats_cublas(card: Card, itemsize: int, rows: int, outputs: int, inputs: int) -> bool:
-    """Whether `dense_product` takes a plain matrix. It gains on products that last a few microseconds."""
-    return card.hopper and itemsize == 2 and rows <= 32 and outputs * inputs <= 2**23 and inputs % 16 == 0
+    """Whether `dense_product` takes a plain matrix. It gains a few microseconds, by starting early."""
+    most_weights = 2**27 if rows <= 16 and card.warp_groups else 2**23
+    return card.hopper and itemsize == 2 and rows <= 32 and outputs * inputs <= most_weights and inputs % 16 == 0
 
 
 @cache
@@ -138,9 +139,9 @@ def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outpu
 
 @cache
 def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bool) -> Tile:
-    """For plain 16-bit matrices that each meet `load` rows. None is split, and none has fewer than 64 rows.
+    """For plain 16-bit matrices that each meet `load` rows. None is split.
 
-    With fewer, Hopper would multiply by another instruction.
+    A tile of fewer than 64 rows multiplies by another instruction, which only on Hopper is known to give the same bits.
     """
     if inputs <= ONE_TILE_INPUTS:
         rule = Tile(64, 64, 64, warps=4, stages=3)
@@ -151,7 +152,8 @@ def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bo
     elif load > (64 if dense else 16):
         rule = Tile(64, 128 if outputs > 8192 or not dense else 64, 64, warps=4, stages=4 if dense else 3)
     elif dense and outputs < 64 * card.processors:
-        rule = Tile(64, 32, 128, warps=4, stages=4)
+        is_small = load <= 16 and card.warp_groups
+        rule = Tile(16, 32, 256, warps=4, stages=4) if is_small else Tile(64, 32, 128, warps=4, stages=4)
     elif load <= 0.25:  # Three programs fit a processor, so one token's experts all run at once.
         rule = Tile(64, 64, 64, warps=4, stages=4)
     else:

@@ -32,6 +32,15 @@ def test_linear(on, rows, outputs, inputs, has_bias, gated):
     on.assert_close(linear.triton(x, weight, bias, gated), linear.reference(x, weight, bias, gated))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(24576, 4096, SILU), (4096, 12288, None), (5000, 2880, None)])
+def test_a_few_rows_against_a_large_matrix(on, outputs, inputs, gated):
+    x, weight = on.randn(5, inputs), on.randn(outputs, inputs, scale=inputs**-0.5)
+    expected = linear.reference(x.float(), weight.float(), None, gated)
+    on.assert_close(linear.triton(x, weight, None, gated), expected.to(on.dtype))
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     ("head_dim", "pairs", "normed", "cached"),
