@@ -21,6 +21,7 @@ try:
     HAS_TRITON = True
 except ModuleNotFoundError:  # The twins need no Triton; the runner refuses a GPU without it.
     triton = SimpleNamespace(jit=lambda function=None, **_: function or (lambda inner: inner))
+    triton.constexpr_function = triton.jit
     tl = TensorDescriptor = None
     HAS_TRITON = False
 

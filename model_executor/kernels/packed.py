@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels import nvfp4
+from model_executor.kernels import fp4
 from model_executor.kernels.backend import tl, triton
-from model_executor.kernels.mxfp4 import dot_mxfp4, load_mxfp4, mxfp4_values
-from model_executor.kernels.nvfp4 import dot_nvfp4, finish_nvfp4, load_factors, load_nvfp4
+from model_executor.kernels.fp4 import dot_fp4, finish_fp4, load_fp4
 
 FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.uint8: "int4"}
 _FOUR_BIT_FLOATS = {torch.uint8: "mxfp4", torch.int16: "nvfp4"}  # by the dtype of the scales
@@ -27,8 +26,7 @@ class Packed:
     The dtype of `data` names the format. int8 and fp8 have a byte for each weight, and no zero. int4 always has groups,
     padded to full size: byte j of a group holds its weight j in the low half and its weight j + group / 2 in the high
     half. Its zero, 0 to 15, replaces the four lowest bits of the scale, so that a kernel gets both with one load.
-    Scales that are bytes make it mxfp4 instead, whose groups of 32 are padded too: see `kernels.mxfp4`.
-    Scales of int16 make it nvfp4, whose groups are the units of `kernels.nvfp4`.
+    Scales that are bytes make it mxfp4 instead, and int16 ones nvfp4. Their groups are the units of `kernels.fp4`.
     """
 
     data: Tensor
@@ -46,10 +44,15 @@ class Packed:
         return cls((low | high << 4).flatten(-2), marked.view(torch.float32), inputs, group)
 
     @classmethod
+    def from_mxfp4(cls, pairs: Tensor, scales: Tensor, inputs: int) -> Packed:
+        """As published: bytes of two values, and a byte of `scales` for each 32."""
+        return cls(fp4.arranged(pairs), scales, inputs, fp4.UNIT)
+
+    @classmethod
     def from_nvfp4(cls, pairs: Tensor, scales: Tensor, factors: Tensor, inputs: int) -> Packed:
         """As published: bytes of two values, E4M3 `scales` for each 16, and float32 `factors` for rows or for all."""
         by_unit = F.pad(scales.view(torch.uint8), (0, scales.shape[-1] % 2)).contiguous().view(torch.int16)
-        return cls(nvfp4.arranged(pairs), nvfp4.with_factors(by_unit, factors), inputs, nvfp4.UNIT)
+        return cls(fp4.arranged(pairs), fp4.with_factors(by_unit, factors), inputs, fp4.UNIT)
 
     @property
     def format(self) -> str:
@@ -74,8 +77,8 @@ class Packed:
             return Packed(data, _for_rows_of(data, self.scales), inputs)
         if self.format != "nvfp4":
             return Packed(data, change(self.scales, self.group), inputs, self.group)
-        by_unit, factors = nvfp4.without_factors(self.scales)
-        scales = nvfp4.with_factors(change(by_unit, self.group), _for_rows_of(data, factors))
+        by_unit, factors = fp4.without_factors(self.scales)
+        scales = fp4.with_factors(change(by_unit, self.group), _for_rows_of(data, factors))
         return Packed(data, scales, inputs, self.group)
 
     def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> Packed:
@@ -85,10 +88,8 @@ class Packed:
         return self.data.shape[0]
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        if self.format == "mxfp4":
-            return mxfp4_values(self.data, self.scales)[..., : self.inputs].to(dtype)
-        if self.format == "nvfp4":
-            return nvfp4.nvfp4_values(self.data, self.scales)[..., : self.inputs].to(dtype)
+        if self.scales.dtype in _FOUR_BIT_FLOATS:
+            return fp4.fp4_values(self.data, self.scales)[..., : self.inputs].to(dtype)
         scales = self.scales
         groups = scales.shape[-1]
         if self.format == "int4":
@@ -197,7 +198,8 @@ def packed_product(
 
     The weights are the left operand, because that one may stay in the registers where it was unpacked.
     """
-    K: tl.constexpr = 128 if GROUP is None or FORMAT == "mxfp4" or FORMAT == "nvfp4" else GROUP
+    FP4: tl.constexpr = FORMAT == "mxfp4" or FORMAT == "nvfp4"
+    K: tl.constexpr = 128 if GROUP is None or FP4 else GROUP
     STEPS: tl.constexpr = (INPUTS + K - 1) // K
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
     product = tl.zeros((weight_row.shape[0], x_ptrs.shape[0]), tl.float32)
@@ -206,12 +208,9 @@ def packed_product(
         step = split * (STEPS // SPLITS) + index
         if GROUP == K:
             scale = tl.load(scales_ptr + weight_row * STEPS + step)[:, None]
-        if FORMAT == "mxfp4":
-            pairs, scales = load_mxfp4(data_ptr, scales_ptr, weight_row, step, INPUTS, K)
-            product = dot_mxfp4(pairs, scales, _columns(x_ptrs, live, step * K, INPUTS, K), product)
-        elif FORMAT == "nvfp4":
-            words, scales = load_nvfp4(data_ptr, scales_ptr, weight_row, step, INPUTS, K)
-            product = dot_nvfp4(words, scales, _columns(x_ptrs, live, step * K, INPUTS, K), product)
+        if FP4:
+            words, scales = load_fp4(data_ptr, scales_ptr, weight_row, step, INPUTS, K)
+            product = dot_fp4(words, scales, _columns(x_ptrs, live, step * K, INPUTS, K), product)
         elif FORMAT == "int4":
             pairs = tl.load(data_ptr + (weight_row[:, None] * STEPS + step) * (K // 2) + tl.arange(0, K // 2)[None, :])
             low, high = unpack_pairs(pairs, scale, DTYPE)
@@ -228,6 +227,6 @@ def packed_product(
             product = tl.dot(weight, _columns(x_ptrs, live, step * K, INPUTS, K), product, input_precision="ieee")
     if GROUP is None:
         product *= tl.load(scales_ptr + weight_row)[:, None]
-    if FORMAT == "nvfp4":
-        product = finish_nvfp4(product, load_factors(scales_ptr, weight_row, INPUTS), DTYPE)
+    if FP4:
+        product = finish_fp4(product, scales_ptr, weight_row, INPUTS, DTYPE)
     return product.T

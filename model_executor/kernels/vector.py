@@ -11,10 +11,9 @@ from torch import Tensor
 from model_executor.kernels.activation import Activation, activate_halves, activation_constants
 from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.bank import Bank
+from model_executor.kernels.fp4_rows import dot_fp4_rows
 from model_executor.kernels.int4_rows import dot_int4_rows
 from model_executor.kernels.launch import launch
-from model_executor.kernels.mxfp4 import dot_mxfp4_rows
-from model_executor.kernels.nvfp4 import dot_nvfp4_rows
 from model_executor.kernels.packed import Packed, Weight, storage, unpack_bytes
 from model_executor.kernels.tiles import Tile, vector_tile
 
@@ -131,10 +130,8 @@ def _dot_any_rows(
         bias = tl.load(bias_ptr + row)
     if FORMAT is None:
         product = dot_rows(x_ptrs, data_ptr + row * INPUTS, INPUTS, K, OVERLAP)
-    elif FORMAT == "mxfp4":
-        product = dot_mxfp4_rows(x_ptrs, data_ptr, scales_ptr, row, INPUTS, K, OVERLAP)
-    elif FORMAT == "nvfp4":
-        product = dot_nvfp4_rows(x_ptrs, data_ptr, scales_ptr, row, INPUTS, K, OVERLAP)
+    elif FORMAT == "mxfp4" or FORMAT == "nvfp4":
+        product = dot_fp4_rows(x_ptrs, data_ptr, scales_ptr, row, INPUTS, K, OVERLAP)
     elif FORMAT == "int4":
         product = dot_int4_rows(x_ptrs, data_ptr, scales_ptr, row, GROUP, INPUTS, K, OVERLAP)
     else:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from model_executor.core.errors import CheckpointError, ConfigError
-from model_executor.kernels import mxfp4, nvfp4
+from model_executor.kernels import fp4
 from model_executor.kernels.packed import FORMATS, GROUPS, Packed, Weight
 from model_executor.weights.keeps_dtype import KeepsDtype
 from model_executor.weights.schemes import Scheme
@@ -19,8 +19,8 @@ from model_executor.weights.schemes import Scheme
 _AT_ONCE = 2**24  # weights; rounding holds a few float32 copies of them
 #: By format, weights in a byte and group: the scales' dtype, and how many more than groups a row has.
 _SPECIAL_SCALES: dict[tuple[str, int, int | None], tuple[torch.dtype, int]] = {
-    ("mxfp4", 2, mxfp4.GROUP): (torch.uint8, 0),
-    ("nvfp4", 2, nvfp4.UNIT): (torch.int16, nvfp4.FACTOR_SIZE),
+    ("mxfp4", 2, fp4.UNIT): (torch.uint8, 0),
+    ("nvfp4", 2, fp4.UNIT): (torch.int16, fp4.FACTOR_SIZE),
 }
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_executor.core.registry import register_scheme
-from model_executor.kernels import mxfp4, nvfp4
+from model_executor.kernels import fp4
 from model_executor.kernels.packed import Packed
 
 _SMALLEST_SCALE = 1e-30  # for weights that are all zero
@@ -69,11 +69,11 @@ class Mxfp4(Scheme):
     """The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6, times the least power of two that clips none of a group's."""
 
     def quantize(self, rows: Tensor) -> Packed:
-        groups = _grouped(rows, mxfp4.GROUP)
+        groups = _grouped(rows, fp4.UNIT)
         largest = groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_SCALE)
         exponents = (largest / 6).log2_().ceil_()
         scales = (exponents[..., 0] + 127).to(torch.uint8)
-        return Packed(_e2m1_pairs(groups / exponents.exp2()), scales, rows.shape[1], mxfp4.GROUP)
+        return Packed.from_mxfp4(_e2m1_pairs(groups / exponents.exp2()), scales, rows.shape[1])
 
 
 @register_scheme("nvfp4")
@@ -82,7 +82,7 @@ class Nvfp4(Scheme):
     """The same magnitudes, times an E4M3 scale for each 16 inputs, times a factor that gives the largest scale 448."""
 
     def quantize(self, rows: Tensor) -> Packed:
-        blocks = _grouped(rows, nvfp4.BLOCK)
+        blocks = _grouped(rows, fp4.NVFP4_BLOCK)
         wanted = blocks.abs().amax(-1) / 6
         factors = (wanted.amax(-1, keepdim=True) / 448).clamp_(min=_SMALLEST_SCALE)
         scales = (wanted / factors).clamp_(2.0**-9, 448).to(torch.float8_e4m3fn)

@@ -1,5 +1,7 @@
 """Products over packed weights, and attention over an fp8 cache, against the same values unpacked."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -59,7 +61,7 @@ def mxfp4_weights(on, *shape):
     powers = torch.randint(-1, 2, (*rows, groups), device=on.device) - (12 * inputs).bit_length() // 2
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=on.device)
     values = torch.cat([magnitudes, -magnitudes])[codes.int()] / (1 << -powers).repeat_interleave(32, -1)
-    packed = Packed(codes[..., ::2] | codes[..., 1::2] << 4, (powers + 127).to(torch.uint8), inputs, 32)
+    packed = Packed.from_mxfp4(codes[..., ::2] | codes[..., 1::2] << 4, (powers + 127).to(torch.uint8), inputs)
     return packed, values[..., :inputs]
 
 
@@ -178,14 +180,26 @@ def test_nvfp4_experts(on):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
-def test_nvfp4_at_qwen3s_sizes(on):
-    """In bfloat16 it is unpacked in PTX, and one row meets the tensor cores too."""
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_four_bit_floats_at_qwen3s_sizes(on, kind):
+    """In bfloat16 they are unpacked in PTX, and one row meets the tensor cores too."""
     for outputs, inputs, gated, all_rows in [(6144, 4096, SILU, (1, 32, 300)), (512, 12288, None, (1,))]:
-        weight, exact = weights(on, "nvfp4", outputs, inputs)
+        weight, exact = weights(on, kind, outputs, inputs)
         for x in (on.randn(rows, inputs) for rows in all_rows):
             expected = linear.reference(x.float(), exact, None, gated)
             on.assert_close(linear.triton(x, weight, None, gated), expected.to(on.dtype))
-    check_experts(on, ["nvfp4"], 2048, (768,), 30, 6, (1, 32, 1024))
+    check_experts(on, [kind], 2048, (768,), 30, 6, (1, 32, 1024))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("rows", [1, 32])
+def test_mxfp4_scales_far_from_one(on, rows):
+    weight, exact = weights(on, "mxfp4", 512, 12288)
+    x = on.randn(rows, 12288)
+    for power in (-50, 50):
+        moved = replace(weight, scales=(weight.scales.int() + power).to(torch.uint8))
+        on.assert_close(linear.triton(x, moved) * 2.0**-power, linear.reference(x.float(), exact).to(on.dtype))
 
 
 def test_an_fp8_cache(on):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_executor.kernels import mxfp4, nvfp4
+from model_executor.kernels import fp4
 from model_executor.kernels.packed import Packed
 from model_executor.loaders.quantized_formats.base import Shape
 from model_executor.loaders.quantized_formats.compressed_config import CompressedFormat
@@ -31,7 +31,7 @@ class _FourBitFloats(CompressedFormat):
 
 
 class CompressedNvfp4(_FourBitFloats, Nvfp4Format):
-    group = nvfp4.BLOCK
+    group = fp4.NVFP4_BLOCK
 
     def keys(self, weight: str) -> tuple[str, ...]:
         return *super().keys(weight), f"{weight}_global_scale"
@@ -41,7 +41,7 @@ class CompressedNvfp4(_FourBitFloats, Nvfp4Format):
 
 
 class CompressedMxfp4(_FourBitFloats):
-    group = mxfp4.GROUP
+    group = fp4.UNIT
     scheme_name = "mxfp4"
     dtypes = ((torch.uint8,), (torch.uint8,))
     scheme = Mxfp4()
@@ -51,7 +51,5 @@ class CompressedMxfp4(_FourBitFloats):
         return (*rows, 2 * size), [(*rows, -(-2 * size // self.group))]
 
     def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
-        values, scales = tensors
-        padding = -values.shape[-1] % (self.group // 2)
-        padded = torch.nn.functional.pad(values, (0, padding)) if padding else values
-        return Packed(padded, scales, 2 * values.shape[-1], self.group)
+        values, scales = (part.to(device) for part in tensors)
+        return Packed.from_mxfp4(values, scales, 2 * values.shape[-1])

@@ -6,7 +6,7 @@ from typing import Any
 
 from model_executor.core.checkpoint_file import read_json_object
 from model_executor.core.errors import CheckpointError
-from model_executor.kernels.nvfp4 import BLOCK
+from model_executor.kernels.fp4 import NVFP4_BLOCK
 from model_executor.loaders.quantized_formats.base import CALIBRATION, OTHERWISE, Format, names_under
 from model_executor.loaders.quantized_formats.fp8 import Fp8Format
 from model_executor.loaders.quantized_formats.nvfp4 import Nvfp4Format
@@ -21,7 +21,7 @@ class ModelOptNvfp4(Nvfp4Format):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
-        self._option("group_size", BLOCK, None)
+        self._option("group_size", NVFP4_BLOCK, None)
 
     def weight_of(self, key: str) -> str | None:
         module, _, kind = key.rpartition(".")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executor.core.errors import CheckpointError
-from model_executor.kernels.mxfp4 import GROUP
+from model_executor.kernels.fp4 import UNIT
 from model_executor.kernels.packed import Packed
 from model_executor.loaders.quantized_formats.base import Format, Shape
 from model_executor.weights.schemes import Mxfp4
@@ -36,10 +36,10 @@ class Mxfp4Format(Format):
 
     def shapes(self, first: Shape) -> tuple[Shape, list[Shape]]:
         *rows, groups, size = first
-        if size != GROUP // 2:
-            raise CheckpointError(f"An MXFP4 weight has shape {list(first)}, but a block is {GROUP // 2} bytes.")
-        return (*rows, groups * GROUP), [(*rows, groups)]
+        if size != UNIT // 2:
+            raise CheckpointError(f"An MXFP4 weight has shape {list(first)}, but a block is {UNIT // 2} bytes.")
+        return (*rows, groups * UNIT), [(*rows, groups)]
 
     def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
-        blocks, scales = tensors
-        return Packed(blocks.flatten(-2), scales, scales.shape[-1] * GROUP, GROUP)
+        blocks, scales = (part.to(device) for part in tensors)
+        return Packed.from_mxfp4(blocks.flatten(-2), scales, scales.shape[-1] * UNIT)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executor.core.errors import CheckpointError
-from model_executor.kernels.nvfp4 import BLOCK
+from model_executor.kernels.fp4 import NVFP4_BLOCK
 from model_executor.kernels.packed import Packed
 from model_executor.loaders.quantized_formats.base import Format, Shape
 from model_executor.weights.schemes import Nvfp4
@@ -28,7 +28,7 @@ class Nvfp4Format(Format):
 
     def shapes(self, first: Shape) -> tuple[Shape, list[Shape]]:
         *rows, size = first
-        return (*rows, 2 * size), [(*rows, -(-2 * size // BLOCK)), ()]
+        return (*rows, 2 * size), [(*rows, -(-2 * size // NVFP4_BLOCK)), ()]
 
     def pack(self, tensors: Sequence[Tensor], device: torch.device) -> Packed:
         values, scales, factor = (part.to(device) for part in tensors)
