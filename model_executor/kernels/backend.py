@@ -30,7 +30,6 @@ __all__ = ["HAS_TRITON", "TensorDescriptor", "tl", "triton"]
 P = ParamSpec("P")
 R = TypeVar("R")
 Variants = Mapping[Callable[..., Any], Callable[..., Any]]  # a kernel's `triton` -> what runs in its place
-
 _variants = ContextVar[Variants | None]("variants", default=None)
 
 
