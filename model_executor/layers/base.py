@@ -29,6 +29,11 @@ class Layer(nn.Module):
         layer.__dict__["_arguments"] = args, kwargs
         return layer
 
+    @property
+    def is_adapted(self) -> bool:
+        """Whether adapters may change its matrices in this step. These then take the step's rows, in their order."""
+        return any(each.rows.slots is not None for each in self.low_ranks.values())
+
 
 class Float32Layer(KeepsDtype, Layer):
     """A layer whose weights never leave float32."""

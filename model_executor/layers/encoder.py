@@ -64,7 +64,8 @@ class EncoderLayer(SplitByWidth):
     def forward(self, x: Tensor, groups: list[PaddedGroup]) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]."""
         attended = self._attend(x, groups)
-        if x.is_cuda or len(x) <= _CPU_ROWS:
+        is_adapted = any(each.is_adapted for each in (self.o_proj, self.up_proj, self.down_proj))
+        if x.is_cuda or len(x) <= _CPU_ROWS or is_adapted:
             return self._mix(x, attended)
         return torch.cat(list(map(self._mix, x.split(_CPU_ROWS), attended.split(_CPU_ROWS))))
 
@@ -77,9 +78,11 @@ class EncoderLayer(SplitByWidth):
 
     def _attend(self, x: Tensor, groups: list[PaddedGroup]) -> Tensor:
         out = x.new_empty(len(x) + 1, x.shape[1])
+        projected = self.qkv_proj(x) if self.qkv_proj.is_adapted else None
         with sdpa_kernel(SDPA_BACKENDS):
             for sources, targets, mask in groups:
-                qkv = self.qkv_proj(x.index_select(0, sources.flatten()))
+                rows = sources.flatten()
+                qkv = self.qkv_proj(x.index_select(0, rows)) if projected is None else projected.index_select(0, rows)
                 q, k, v = qkv.view(*sources.shape, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
                 attended = F.scaled_dot_product_attention(q, k, v, mask)
                 out.index_copy_(0, targets, attended.transpose(1, 2).reshape(len(targets), -1))

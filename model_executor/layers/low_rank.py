@@ -40,10 +40,17 @@ class LowRank(NamedTuple):
     def slots_for(self, x: Tensor) -> Tensor | None:
         """None if there is nothing to add. The caller must apply the updates otherwise."""
         slots = self.rows.slots
-        if slots is None or len(x) != len(slots) or x.dim() > 2:
+        if slots is None:
             return None
-        self.rows.reached.add(self.updates)
-        return slots
+        if len(x) == len(slots) and x.dim() <= 2:
+            self.rows.reached.add(self.updates)
+            return slots
+        if self.updates in self.rows.reached:  # Otherwise the adapter is refused as it is added.
+            raise RuntimeError(
+                f"A layer gives a matrix with adapters an input of shape {list(x.shape)} in a step of {len(slots)} "
+                "rows. Adapters need the step's own rows, in their order."
+            )
+        return None
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Turn y, the base model's product of x, into that of each row's adapter. It changes in place."""

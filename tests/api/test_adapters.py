@@ -1,6 +1,7 @@
 """Adapters in a runner, against transformers with each one merged in. Those for a GPU need no PEFT."""
 
 import asyncio
+import copy
 import shutil
 
 import pytest
@@ -21,7 +22,9 @@ from model_executor.cli import main
 from model_executor.kernels import activation, adapted_experts, experts, low_rank, routing
 from model_executor.weights.slots import slots_of
 from model_executor.weights.weight_map import LoadPlan
-from tests.support import tiny, tiny_vl
+from tests.models import test_encoders
+from tests.models.test_encoders import encoder  # noqa: F401
+from tests.support import tiny, tiny_delta, tiny_vl
 from tests.support.adapters import ATTENTION, EXPERTS, MLP, PARAMS, assert_batch_matches, by_hand, by_peft, configure
 from tests.support.caches import with_graphs
 from tests.support.tiny import assert_matches, token_ids
@@ -251,6 +254,49 @@ def test_an_encoder_pools_with_an_adapter(start, tmp_path):
     configure(tmp_path / "a", base_model_name_or_path=str(tmp_path / "base"))
     save_modules(tmp_path / "a", ("Pooling", {"pooling_mode": "mean"}))
     assert_close(start(tmp_path / "a").embed([token_ids(7)])[0], hidden_of(merged, token_ids(7)).mean(0))
+
+
+@pytest.mark.parametrize(
+    "family", ["Bert", *(pytest.param(each, marks=pytest.mark.slow) for each in test_encoders.NEW)]
+)
+def test_an_encoders_adapter_follows_its_rows_among_others_of_any_length(family, encoder, start, device, tmp_path):  # noqa: F811
+    folder, base = encoder(family)
+    linears = {name.rpartition(".")[2] for name, part in base.named_modules() if isinstance(part, torch.nn.Linear)}
+    base = copy.deepcopy(base)
+    base.pooler = None
+    merged = by_hand(base, tmp_path, 4, linears)
+    runner = start(folder, device=device, adapters={"a": tmp_path}, max_num_batched_tokens=2048)
+    prompts = [token_ids(length) for length in (7, 200, 8, 190, 1, 200, 60, 199, 198, 30)]
+    names = ["a", "a", None] * 3 + ["a"]
+    pooled = runner.pool(prompts, [PoolingParams("token_embed", adapter=name) for name in names])
+    for rows, prompt, name in zip(pooled, prompts, names, strict=True):
+        assert_close(rows, hidden_of(merged if name else base, prompt))
+
+
+def test_a_layer_that_regroups_its_rows_fails_rather_than_drop_the_adapter(saved, start, tmp_path):
+    folder, base = saved("llama")
+    by_hand(base, tmp_path, 4, MLP)
+    runner = start(folder, adapters={"a": tmp_path})
+    mlp = runner.model.layers[0].mlp
+    mlp.forward = lambda x, *rest, whole=mlp.forward: torch.cat([whole(part, *rest) for part in x.split(4)])
+    with pytest.raises(RuntimeError, match="step's own rows"):
+        runner.generate(token_ids(9), SamplingParams(adapter="a", max_new_tokens=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny_delta.FAMILIES])
+def test_every_familys_projections_take_adapters_in_mixed_steps(family, start, tmp_path):
+    base = (tiny_delta if family in tiny_delta.FAMILIES else tiny).build(family)
+    base.save_pretrained(tmp_path / "base")
+    linears = {name.rpartition(".")[2] for name, part in base.named_modules() if isinstance(part, torch.nn.Linear)}
+    merged = by_hand(base, tmp_path / "a", 4, linears - {"lm_head", "kv_b_proj"})
+    runner = start(tmp_path / "base", adapters={"a": tmp_path / "a"}, max_num_batched_tokens=50)
+    names = ["a", None, "a", None]
+    results = runner.generate(
+        [token_ids(n) for n in (3, 70, 130, 9)], [SamplingParams(**PARAMS, adapter=name) for name in names]
+    )
+    for result, name in zip(results, names, strict=True):
+        assert_matches(result, merged if name else base)
 
 
 @pytest.mark.slow
