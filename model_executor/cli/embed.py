@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, metavar="FILE", help=", ".join(SUFFIXES))
     parser.add_argument("--input-format", choices=FORMATS, help="by default the input's suffix decides")
     parser.add_argument("--column", metavar="NAME", help="the CSV column or JSON key (default: text)")
+    parser.add_argument("--adapter", metavar="NAME", help="embed with the one of --adapters that has this name")
     group = parser.add_argument_group("pooling", "These override the checkpoint's sentence-transformers files.")
     group.add_argument("--pooling", choices=POOLING_METHODS, help="which tokens make the embedding")
     group.add_argument("--normalize", action=argparse.BooleanOptionalAction, help="scale each to length 1")
@@ -45,7 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
     settings = settings_of(arguments)
     if settings.runner == "auto":  # The output head would only take memory.
         settings = replace(settings, runner="pooling")
-    params = PoolingParams("embed", arguments.pooling, arguments.normalize, arguments.dimensions)
+    params = PoolingParams(
+        "embed", arguments.pooling, arguments.normalize, arguments.dimensions, adapter=arguments.adapter
+    )
     with written_whole(arguments.output) as file, rereadable(arguments.input) as lines:
         texts = Texts(arguments.input, lines, arguments.input_format, arguments.column)
         total = sum(1 for _ in texts)  # finds a bad line before the model loads

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import BertModel
 
 from model_executor import Runner
 from model_executor.cli import embed, main
 from model_executor.cli.files import read_lines
 from model_executor.cli.texts import Texts
 from model_executor.core.errors import RequestError
+from tests.support.adapters import by_hand
 from tests.support.tiny import token_ids
 from tests.support.tiny_pooling import CLS, SEP, assert_close, hidden_of, save_bert, save_modules, text_of, unit
 
@@ -51,6 +53,14 @@ def command(model, tmp_path, monkeypatch):
     return lambda source, target, *more: main(
         ["embed", str(model[0]), "--device", "cpu", "--input", source, "--output", target, *more]
     )
+
+
+def test_an_adapter_is_chosen_by_its_name(command, model, tmp_path):
+    merged = by_hand(BertModel.from_pretrained(model[0]), tmp_path / "tuned", 4, ["query", "value"])
+    assert command("in.txt", "out.npy", "--adapters", "{tuned: tuned}", "--adapter", "tuned") == 0
+    expected = [unit(hidden_of(merged, [CLS, *prompt, SEP]).mean(0)) for prompt in PROMPTS]
+    assert_close(torch.from_numpy(np.load("out.npy")), torch.stack(expected))
+    assert command("in.txt", "other.npy", "--adapter", "tuned") == 2
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.txt", PLAIN), ("a.JSONL", JSONL), ("a.csv", CSV)])
