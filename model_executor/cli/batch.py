@@ -77,7 +77,8 @@ class Batch:
             closing(answers),
         ):
             for record, answer in answers:
-                write_record(file, record | answer | {"made_with": made_with})
+                added = {key: value for key, value in answer.items() if key not in record}  # A line's own id stays.
+                write_record(file, record | added | {"made_with": made_with})
                 if error := answer.get("error"):
                     self._failed += 1
                     cause = error if isinstance(error, str) else error["message"]

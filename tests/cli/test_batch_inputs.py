@@ -57,6 +57,12 @@ def test_only_the_columns_that_keep_names_are_carried_through(cli):
     assert status == 2 and "key of the results" in err
 
 
+def test_an_openai_line_keeps_its_own_id(cli):
+    line = call("a", "/v1/completions", prompt="Once") | {"id": "007"}
+    status, out, _ = cli("run", "--input", "-", "--keep", "id", stdin=jsonl(line))
+    assert status == 0 and records(out)[1]["id"] == "007"
+
+
 def test_columns_may_be_called_as_the_keys_of_openais_lines(cli, says):
     page = {"url": "a/b", "body": "A page."}
     status, out, _ = cli("run", "--input", "-", "--keep", "url", "--keep", "body", stdin=jsonl({"prompt": "Hi"} | page))
