@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from model_executor.api.runner import Runner
     from model_executor.server.hosting import serve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncRunner",

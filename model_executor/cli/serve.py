@@ -1,4 +1,4 @@
-"""Serve the model over HTTP, with OpenAI's API."""
+"""Serve the model over HTTP, with OpenAI's and Anthropic's APIs."""
 
 import argparse
 import os

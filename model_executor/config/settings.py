@@ -79,7 +79,7 @@ class Settings:
         "int8, int4, fp8, mxfp4 or nvfp4 for all weights, or by part, as {text_experts: int4}.",
     )
     plugins: tuple[str, ...] = option(
-        checks.plugins, (), "Modules or files to import, which register models and layers."
+        checks.plugins, (), "Modules or files to import, which register models, layers and other parts."
     )
     layers: Mapping[str, str] = option(checks.layers, dict, "Registered layers to swap, as {rms_norm: my_norm}.")
     adapters: Mapping[str, str] = option(
