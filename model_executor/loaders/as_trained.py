@@ -9,6 +9,7 @@ from model_executor.core.errors import CheckpointError
 from model_executor.loaders.tensors import TensorSource
 from model_executor.models import Model
 from model_executor.weights.slots import slots_of
+from model_executor.weights.weight_map import WeightMap
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +49,17 @@ def as_published(stored: TensorSource, model: Model) -> TensorSource:
     if skipped := [keys.pop(name) for name in strays if LEFTOVER.search(name)]:
         more = f" and {len(skipped) - 2} more" if len(skipped) > 2 else ""
         logger.warning("Skipped %s%s: left over from training, and not used.", ", ".join(skipped[:2]), more)
-    names = {target: name for name, target in targets.items()}
-    if model.config.tied_head and EMBEDDING in slots and EMBEDDING not in names and HEAD in names:
-        keys[EMBEDDING] = keys.pop(names[HEAD])
+    if model.config.tied_head and EMBEDDING in slots:
+        keys = head_as_embedding(keys, weight_map)
     return _Renamed(stored, keys)
+
+
+def head_as_embedding(keys: dict[str, str], weight_map: WeightMap) -> dict[str, str]:
+    """For a tied model: a head that comes without the embedding takes that one's name."""
+    names = {weight_map.target(name): name for name in keys}
+    if EMBEDDING in names or HEAD not in names:
+        return keys
+    return {EMBEDDING if name == names[HEAD] else name: key for name, key in keys.items()}
 
 
 def unwrapped(stored: Iterable[str], slots: Collection[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from model_executor.core.errors import CheckpointError
 from model_executor.core.values import brief
 from model_executor.layers.dense import TiedHead
-from model_executor.loaders.as_trained import EMBEDDING, HEAD, LEFTOVER, unwrapped
+from model_executor.loaders.as_trained import EMBEDDING, HEAD, LEFTOVER, head_as_embedding, unwrapped
 from model_executor.models import Model
 from model_executor.weights.slots import Joined, Slot, Slots
 from model_executor.weights.weight_map import LoadPlan, WeightMap, as_weight, matches
@@ -77,15 +77,18 @@ class WeightUpdates:
         for pair in pairs:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise CheckpointError(f"update_weights takes pairs of a name and a tensor, not {brief(pair)}.")
-            for place, tensor in self._checked({_name(pair[0]): pair[1]}):
+            for place, tensor in self._checked({_name(pair[0]): pair[1]}, has_table):
                 if place.slot == EMBEDDING and has_table and self._is_tied:
                     self._require_as_written(tensor)
                 has_table |= place.slot == EMBEDDING
                 yield place, tensor
 
-    def _checked(self, tensors: Mapping[str, Any]) -> list[tuple[Place, Tensor]]:
+    def _checked(self, tensors: Mapping[str, Any], has_table: bool = False) -> list[tuple[Place, Tensor]]:
+        """`has_table` says that the same update has already given the embedding."""
         keys = unwrapped(map(_name, tensors), self._words)
         weight_map = self._map_for(keys)
+        if self._has_dropped_tied_head and not has_table:
+            keys = head_as_embedding(keys, weight_map)
         targets = {name: weight_map.target(name) for name in keys}
         values = {
             name: _weight(key, tensors[key])
@@ -108,6 +111,11 @@ class WeightUpdates:
     @property
     def _is_tied(self) -> bool:
         return isinstance(getattr(self._model, "lm_head", None), TiedHead)
+
+    @property
+    def _has_dropped_tied_head(self) -> bool:
+        """As a model that only pools has."""
+        return self._model.config.tied_head and EMBEDDING in self._slots and HEAD not in self._with_head
 
     @cached_property
     def _with_head(self) -> Slots:

@@ -14,6 +14,7 @@ from model_executor import (
     AsyncRunner,
     CheckpointError,
     ConfigError,
+    PoolingParams,
     RequestError,
     SamplingParams,
     UnavailableError,
@@ -25,6 +26,7 @@ from tests.core.test_registry import restored_registries  # noqa: F401
 from tests.support import ernie_layouts, tiny_delta, tiny_vl
 from tests.support.caches import with_graphs
 from tests.support.tiny import assert_matches, token_ids
+from tests.support.tiny_pooling import assert_close, hidden_of
 from tests.support.tiny_text import with_tokenizer
 
 PROMPT = token_ids(70)
@@ -100,7 +102,7 @@ def test_a_subset_is_read_in_the_checkpoints_layout(start, tmp_path):
     tiny_vl.assert_matches(runner.generate([prompt], tiny_vl.params())[0], prompt, old)
 
 
-@pytest.mark.parametrize("scheme", ["int4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["int4", "nvfp4", "mxfp4"])
 def test_weights_are_rounded_as_at_loading(saved, start, scheme):
     folder, old = saved("qwen3-moe")
     runner, tensors = start(folder, quantization=scheme), trained(old).state_dict()
@@ -120,6 +122,18 @@ def test_a_tied_head_and_its_embedding_are_one(saved, start, given):
     runner.update_weights(given({"model.embed_tokens.weight": table, "lm_head.weight": table.clone()}))
     with pytest.raises(CheckpointError, match="differ"):
         runner.update_weights(given({"model.embed_tokens.weight": table, "lm_head.weight": table + 1}))
+
+
+@pytest.mark.parametrize("given", [dict, lambda tensors: iter(tensors.items())], ids=["dict", "pairs"])
+def test_a_tied_head_fills_the_embedding_of_a_runner_that_only_pools(saved, start, given):
+    """Of the two, safetensors' `save_model` keeps the head."""
+    folder, old = saved("llama-biases")
+    runner, new = start(folder, runner="pooling"), trained(old)
+    tensors = new.state_dict()
+    table = tensors.pop("model.embed_tokens.weight")
+    for update in (tensors, {"model.embed_tokens.weight": table, "lm_head.weight": table + 1}):
+        runner.update_weights(given(update))
+        assert_close(runner.pool([PROMPT], PoolingParams("token_embed"))[0], hidden_of(new.model, PROMPT))
 
 
 @pytest.mark.usefixtures("restored_registries")
