@@ -8,14 +8,15 @@ from transformers import AutoModelForCausalLM
 
 from model_executor import SamplingParams
 from model_executor.api import work
+from tests.api.test_samples import routing_of
 from tests.support import tiny_mtp
 from tests.support.adapters import ATTENTION, MLP, by_hand
 from tests.support.caches import audit, with_graphs
-from tests.support.speculating import assert_same
-from tests.support.tiny import token_ids
+from tests.support.speculating import assert_same, disturbed, requests_of
+from tests.support.tiny import assert_matches, token_ids
 
 # The noise outweighs the logits, so a random drafter that shares it is often right.
-HOT = SamplingParams(n=2, temperature=4, max_new_tokens=14, ignore_eos=True, logprobs=0, seed=3)
+HOT = SamplingParams(n=2, temperature=4, max_new_tokens=14, ignore_eos=True, logprobs=1, seed=3)
 PROMPTS = [token_ids(40), token_ids(40), token_ids(5)]
 PARAMS = [replace(HOT, adapter=name) for name in (None, "a", "a")]
 
@@ -61,3 +62,21 @@ def test_a_training_loop(start, device, tmp_path, method, ranks):
     assert_same(results, samples(plain.generate(PROMPTS, PARAMS)))
     assert method != "mtp" or sum(result.accepted_tokens for result in results) > 10
     audit(runner._parts.engine.scheduler)
+
+
+@pytest.mark.slow
+def test_routing_with_adapters_beside_drafts_prefix_hits_and_pauses(start, tmp_path):
+    folder = tiny_mtp.save("deepseek-v3", tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    references = {None: base, "a": by_hand(base, tmp_path / "a", 4, [*MLP, "experts", "gate", "lm_head"])}
+    sizes = {"max_num_batched_tokens": 24, "max_num_seqs": 5, "kv_cache_tokens": 256}
+    runner = start(folder, dtype="float32", adapters={"a": tmp_path / "a"}, speculation="mtp", **sizes)
+    prompts, _ = requests_of(3, 12)
+    params = [replace(HOT, n=1, seed=i, adapter="a" if i % 2 else None, return_routing=i % 3 == 0) for i in range(12)]
+    results = disturbed(runner, prompts, params, 3)
+    assert any(result.accepted_tokens for result in results) and any(result.cached_tokens for result in results)
+    for result, each in zip(results, params, strict=True):
+        assert_matches(result, references[each.adapter])
+        if each.return_routing:
+            fed = result.prompt_token_ids + result.token_ids[:-1]
+            assert result.routing.sort().values.tolist() == routing_of(references[each.adapter], fed)

@@ -55,6 +55,15 @@ def test_published_experts_run_packed(published, start, device):
     assert make_plan(Settings(str(folder), device="cpu")).memory.weight_bytes == held
 
 
+def test_they_take_updates_in_transformers_layout(published, start):
+    """Its matrices are transposed, and down_proj is square. These values round to themselves."""
+    folder, reference = published
+    runner, new = start(folder), copy.deepcopy(reference)
+    experts = {name: tensor for name, tensor in new.state_dict().items() if name.endswith("_proj")}
+    runner.update_weights((name, tensor.copy_(tensor.flip(0))) for name, tensor in experts.items())
+    assert_matches(runner.generate(token_ids(30), SCORED)[0], new)
+
+
 def test_they_export(published, start, tmp_path):
     folder, reference = published
     assert_matches(start(exported(folder, tmp_path / "out")).generate(token_ids(30), SCORED)[0], reference)
