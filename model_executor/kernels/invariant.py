@@ -1,8 +1,8 @@
 """What a runner with `batch_invariant` calls in place of the usual kernels. A row's bits then depend on no other row.
 
 The router, attention and the log-softmax each run one compiled kernel, whatever the step. Products still take the tile
-that suits their rows, since a tile does not decide the order of a sum: each is one chain of the same tensor-core
-instruction, which takes 16 inputs at a time, from the first to the last.
+that suits their rows, since a tile does not decide the order of a sum: each is one chain of tensor-core steps,
+which take 16 inputs at a time, from the first to the last.
 
 Norms, RoPE, the experts' sum and the sampler need no variant: their programs take one row, and are always the same.
 """

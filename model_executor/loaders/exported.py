@@ -30,9 +30,7 @@ Dtypes = tuple[torch.dtype | None, torch.dtype]  # the export's and the runner's
 def packed_layouts(model: nn.Module) -> dict[str, Any]:
     """Layouts, not schemes: an export opens whatever rounded its weights, and however that changes later."""
     weights = {name: operand(module) for name, module in model.named_modules() if isinstance(module, PackedWeight)}
-    layouts: dict[str, Any] = {
-        name: {"format": w.format, "group": w.group} for name, w in weights.items() if isinstance(w, Packed)
-    }
+    layouts = {name: _layout(weight) for name, weight in weights.items() if isinstance(weight, Packed)}
     for name, module in model.named_modules():
         if isinstance(module, TextMoE) and module.shared_bank is not None and f"{name}.experts.down" in layouts:
             layouts[f"{name}.experts.down"][_SHARED_APART] = True
@@ -54,6 +52,11 @@ def restore_layouts(model: nn.Module, layouts: Mapping[str, Any]) -> None:
         setattr(owner, attribute, PackedWeight(parameters[name], _scheme(stored, layout)))
 
 
+def _layout(weight: Packed) -> dict[str, Any]:
+    layout = {"format": weight.format, "group": weight.group}
+    return layout | {"bits": "arranged"} if weight.format in ("mxfp4", "nvfp4") else layout
+
+
 def _scheme(name: str, layout: Any) -> Scheme:
     match layout:
         case {"format": "int8", "group": group} if group in (None, *GROUPS):
@@ -62,9 +65,9 @@ def _scheme(name: str, layout: Any) -> Scheme:
             return Fp8(group)
         case {"format": "int4", "group": group} if group in GROUPS:
             return Int4(group)
-        case {"format": "mxfp4", "group": 32}:
+        case {"format": "mxfp4", "group": 32, "bits": "arranged"}:
             return Mxfp4()
-        case {"format": "nvfp4", "group": 32}:
+        case {"format": "nvfp4", "group": 32, "bits": "arranged"}:
             return Nvfp4()
     raise CheckpointError(f"{MANIFEST} gives {name} the layout {layout}, which this release does not know.")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from model_executor import ConfigError
+from model_executor import CheckpointError, ConfigError
 from model_executor.weights.slots import Slot, slots_of
 from tests.support import tiny_delta
 from tests.support.exporting import answer, exported
@@ -44,3 +44,11 @@ def test_two_ranks_answer_as_one(saved, start, tmp_path):
     (tokens, logprobs), (expected_tokens, expected) = (answer(start(folder, tensor_parallel=n)) for n in (2, 1))
     assert tokens == expected_tokens
     assert logprobs == [pytest.approx(step, abs=1e-4) for step in expected]
+
+
+def test_four_bit_floats_whose_bits_lie_otherwise_are_refused(saved, start, tmp_path):
+    folder = exported(saved("ernie-moe", **WIDE)[0], tmp_path / "out", quantization="mxfp4")
+    manifest = folder / "model_executor.json"
+    manifest.write_text(manifest.read_text().replace('"arranged"', '"published"'))
+    with pytest.raises(CheckpointError, match="which this release does not know"):
+        start(folder)
