@@ -20,7 +20,7 @@ def partial_logits(
     """
     tokens, hidden = x.shape
     experts = counts.shape[0]
-    if rows == 1 and image is None:
+    if tokens == rows == 1 and image is None:
         logits = x.new_empty(1, 1, block, dtype=torch.float32)
         launch(
             _vector_logits_kernel, (text.shape[0],), x, text, logits, counts,

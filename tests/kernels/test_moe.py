@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from model_executor.kernels import experts
+from model_executor.kernels import experts, router_logits
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.experts import fused_experts
 from model_executor.kernels.routing import Gate, Rule, route
@@ -62,6 +62,15 @@ def test_two_banks_of_different_sizes_with_shared_experts(on, image_share):
 @pytest.mark.parametrize("tokens", [20, 100, 600])
 def test_a_gate_of_128_experts(on, tokens):
     check_routes(on.randn(tokens, 320), layer(on, 320, [(128, 1)])[0], None, Rule(8, 0, 0.0))
+
+
+def test_no_program_runs_for_no_tokens(on, monkeypatch):
+    """The interpreter would let one read past the end of x."""
+    grids = []
+    monkeypatch.setattr(router_logits, "launch", lambda _, grid, *__, **___: grids.append(grid))
+    gates, _ = layer(on, 72, [(7, 100)])
+    route.triton(on.randn(0, 72), gates, None, Rule(3, 0, None))
+    assert grids and all(0 in grid for grid in grids)
 
 
 @pytest.mark.gpu
