@@ -13,12 +13,11 @@ from model_executor.kernels.activation import Activation, activate, activate_hal
 from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Weight, packed_product
-from model_executor.kernels.product import launch_format, operand, prefetch_rows, rows_to_fp8, tile_product
+from model_executor.kernels.product import launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.tiles import NATIVE_FP8, Tile, dense_tile
 from model_executor.kernels.vector import weight_rows
 
 _SUM_BLOCK = 512
-_PREFETCHED_BYTES = 12 << 20  # of a plain matrix, which stream in while the short kernels before it run
 
 
 def dense_product(
@@ -33,7 +32,6 @@ def dense_product(
     native_fp8 = kind == NATIVE_FP8
     grid = (cdiv(len(weight), tile.n), cdiv(rows, tile.m), tile.splits)
     sizes = {"M": tile.m, "N": tile.n, "K": tile.k, "num_warps": tile.warps, "num_stages": tile.stages}
-    sizes["AHEAD"] = _inputs_ahead(weight, tile.splits) if isinstance(weight, Tensor) else 0
     if tile.splits == 1:
         out = x.new_empty(rows, len(weight) // halves)
         inputs, x_scales = rows_to_fp8(x) if native_fp8 else (x, None)
@@ -48,13 +46,6 @@ def dense_product(
         HALVES=1, SPLITS=tile.splits, **sizes, **activation_constants(None),
     )  # fmt: skip
     return add_parts(parts, bias, gated, x.dtype)
-
-
-def _inputs_ahead(weight: Tensor, splits: int) -> int:
-    """How many of each of its rows a program asks for before it waits."""
-    outputs, inputs = weight.shape
-    fitting = _PREFETCHED_BYTES // (outputs * splits * weight.itemsize)
-    return min(fitting // 64 * 64, inputs // splits)
 
 
 def add_parts(parts: Tensor, bias: Tensor | None, gated: Activation | None, dtype: torch.dtype) -> Tensor:
@@ -97,16 +88,14 @@ def _dense_kernel(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, TMA: tl.constexpr,
     FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
     HALVES: tl.constexpr, SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, split = tl.program_id(0) * (N // HALVES), tl.program_id(2)
-    weight_row = weight_rows(first, OUTPUTS, HALVES, N).to(tl.int64)
-    if OVERLAP and AHEAD > 0:
-        prefetch_rows(source + weight_row * INPUTS + split * (INPUTS // SPLITS), AHEAD)
     wait(OVERLAP)
     let_next_start(OVERLAP)
+    first, split = tl.program_id(0) * (N // HALVES), tl.program_id(2)
     row = tl.program_id(1).to(tl.int64) * M + tl.arange(0, M)
     live, x_ptrs = row < rows, x_ptr + row * INPUTS
+    weight_row = weight_rows(first, OUTPUTS, HALVES, N).to(tl.int64)
     if FORMAT is None:
         product = _plain_product(x_ptrs, live, source + weight_row * INPUTS, split, INPUTS, SPLITS, K)
     elif x_scales_ptr is None:

@@ -9,16 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from model_executor.kernels.backend import (
-    TensorDescriptor,
-    card_of,
-    let_next_start,
-    power_of_two,
-    prefetch,
-    tl,
-    triton,
-    wait,
-)
+from model_executor.kernels.backend import TensorDescriptor, card_of, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed, Weight, packed_product, storage
 from model_executor.kernels.tiles import NATIVE_FP8, Tile
@@ -98,14 +89,6 @@ def _load_depth(
         return tl.load(pointers + depth, live[:, None], 0.0)
     else:
         return tl.load(pointers + depth, live[:, None] & (depth + tl.arange(0, K) < INPUTS)[None, :], 0.0)
-
-
-@triton.jit
-def prefetch_rows(row_ptrs: tl.tensor, INPUTS: tl.constexpr) -> None:
-    """Ask for the first INPUTS of each row of 16-bit weights to be brought into L2."""
-    for depth in range(0, INPUTS, 4 * 64):
-        line = tl.minimum(depth + tl.arange(0, 4) * 64, INPUTS - 1)
-        prefetch(row_ptrs[:, None] + line[None, :])
 
 
 @triton.jit

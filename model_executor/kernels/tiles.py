@@ -78,7 +78,7 @@ def hopper_unpacks(card: Card, itemsize: int, rows: int, group: int | None, outp
 
 def beats_cublas(card: Card, itemsize: int, rows: int, outputs: int, inputs: int) -> bool:
     """Whether `dense_product` takes a plain matrix. It gains a few microseconds, by starting early."""
-    most_weights = 2**27 if rows <= 16 and card.warp_groups else 2**23
+    most_weights = 2**27 if card.warp_groups else 2**23
     return card.hopper and itemsize == 2 and rows <= 32 and outputs * inputs <= most_weights and inputs % 16 == 0
 
 
@@ -88,7 +88,9 @@ def dense_tile(card: Card, itemsize: int, kind: str | None, rows: int, outputs: 
     if kind == NATIVE_FP8:
         return product_tile(card, itemsize, kind, rows, outputs, inputs)
     if kind is None:
-        rule, waves = Tile(max(rows, 16), 64, 128, warps=4, stages=4), 1.25
+        rule, waves = Tile(max(rows, 16), 64, 128, warps=4, stages=6), 1.25
+    elif rows <= 32 and kind in ("int8", "mxfp4") and card.warp_groups:
+        rule, waves = Tile(32, 64, 64, warps=4, stages=3), 6
     elif rows <= 64 or not card.hopper:
         rule, waves = Tile(min(max(rows, 32), 64), 64, 64, warps=4, stages=4), 6
     elif rows <= 128:
@@ -102,12 +104,16 @@ def dense_tile(card: Card, itemsize: int, kind: str | None, rows: int, outputs: 
 
 
 @cache
+def four_bit_vector_tile(kind: str, inputs: int, at_least: int = 2) -> Tile:
+    """For one row. A thread takes 32 weights of each row at a time: up to 24 such units in all, or 12 of floats."""
+    n = max(8, at_least)
+    warps = min(power_of_two(cdiv(n * inputs, 24 * 1024)), 16)
+    return Tile(1, n if kind == "int4" else max(4, at_least), 1024 * warps, warps, 1)
+
+
+@cache
 def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int = 2) -> Tile:
     """For one row. A program holds n whole weight rows in registers, which limits it to about 32 KiB."""
-    if bits == 4:  # A thread takes 32 weights of each row at a time, and holds 16 to 24 such units in all.
-        n = max(8, at_least)
-        warps = min(power_of_two(cdiv(n * inputs, 24 * 1024)), 16)
-        return Tile(1, n, 1024 * warps, warps, 1)
     row_bytes = inputs * bits // 8
     n = max(min(32768 // power_of_two(row_bytes), 8), at_least)
     warps = min(max(power_of_two(n * row_bytes) // 8192, 4), 16)
@@ -143,6 +149,7 @@ def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bo
 
     A tile of fewer than 64 rows multiplies by another instruction, which only on Hopper is known to give the same bits.
     """
+    may_be_deep = card.warp_groups and inputs > 512  # See `ONE_TILE_INPUTS`.
     if inputs <= ONE_TILE_INPUTS:
         rule = Tile(64, 64, 64, warps=4, stages=3)
     elif load > 64 and not dense:
@@ -152,8 +159,9 @@ def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bo
     elif load > (64 if dense else 16):
         rule = Tile(64, 128 if outputs > 8192 or not dense else 64, 64, warps=4, stages=4 if dense else 3)
     elif dense and outputs < 64 * card.processors:
-        is_small = load <= 16 and card.warp_groups
-        rule = Tile(16, 32, 256, warps=4, stages=4) if is_small else Tile(64, 32, 128, warps=4, stages=4)
+        rule = Tile(16, 32, 512, warps=4, stages=4) if load <= 16 and may_be_deep else Tile(64, 32, 128, 4, 4)
+    elif load <= 0.25 and may_be_deep:
+        rule = Tile(16, 32, 256, warps=2, stages=4)
     elif load <= 0.25:  # Three programs fit a processor, so one token's experts all run at once.
         rule = Tile(64, 64, 64, warps=4, stages=4)
     else:

@@ -15,7 +15,7 @@ from model_executor.kernels.fp4_rows import dot_fp4_rows
 from model_executor.kernels.int4_rows import dot_int4_rows
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed, Weight, storage, unpack_bytes
-from model_executor.kernels.tiles import Tile, vector_tile
+from model_executor.kernels.tiles import Tile, four_bit_vector_tile, vector_tile
 
 
 def vector_linear(
@@ -58,10 +58,9 @@ def vector_experts(x: Tensor, chosen: Tensor, weights: Tensor, bank: Bank) -> Te
 
 
 def _tile(x: Tensor, weight: Weight, at_least: int = 2) -> Tile:
-    if isinstance(weight, Packed):
-        bits = 8 // weight.per_byte
-    else:
-        bits = 8 * weight.itemsize
+    if isinstance(weight, Packed) and weight.per_byte == 2:
+        return four_bit_vector_tile(weight.format, weight.inputs, at_least)
+    bits = 8 if isinstance(weight, Packed) else 8 * weight.itemsize
     return vector_tile(card_of(x.device), bits, *weight.shape[-2:], at_least)
 
 
