@@ -20,6 +20,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Closing a runner collects garbage. Walking all that has been imported would take longer than most tests."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def leave_the_card_free():
     """Tests in other processes need the memory that torch would keep."""

@@ -364,7 +364,7 @@ def test_a_python_function_is_a_tool(qwen):
 
 def test_the_manuals_format_is_chosen_by_its_signs(serving, monkeypatch):
     monkeypatch.setitem(FORMATS, "house", FORMATS["hermes"])  # so that it is removed afterwards
-    manual = (ROOT / "docs" / "conversations.md").read_text().partition("## Add a format")[2]
+    manual = (ROOT / "docs" / "reply-formats.md").read_text().partition("## Add a format")[2]
     exec(manual.split("```")[1].removeprefix("python"), {"__name__": "manual"})
     template = "{{ tools | tojson if tools }} <plan></plan> <call> {% for m in messages %}{{ m.content }}{% endfor %}"
     with serving(Dialect("house", template)) as house:
