@@ -69,11 +69,12 @@ def test_latent_attention_fits_every_card(capability):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "instruction"), [(90, "wgmma k16"), (86, "mma k16")])
-def test_invariant_steps_share_their_kernels_or_their_instruction(capability, instruction):
+@pytest.mark.parametrize(("capability", "instructions"), [(90, ["wgmma k16", "mma k16"]), (86, ["mma k16"])])
+def test_invariant_steps_share_their_kernels_or_their_instructions(capability, instructions):
+    """That Hopper's two give the same bits is for `test_invariant.py` to show, on the card."""
     kernels = compiled(capability, "invariant")
     names = [kernel["name"] for kernel in kernels]
     for name in ("_logits_kernel", "_select_kernel", "_sum_kernel", "_prompt_kernel", "_log_softmax_kernel"):
         assert names.count(name) == 1, name
     products = [each for each in kernels if each["name"] in ("_unsplit_kernel", "_experts_kernel", "_product_kernel")]
-    assert {tuple(kernel["instructions"]) for kernel in products} == {(instruction,)}
+    assert {tuple(kernel["instructions"]) for kernel in products} == {(each,) for each in instructions}

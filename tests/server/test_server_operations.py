@@ -110,7 +110,7 @@ def test_a_server_whose_engine_has_died_answers_503_and_then_fails(runner):
     with Server(ServerOptions(port=0, shutdown_timeout=0.5)) as server, ThreadPoolExecutor(1) as pool:
         serving, api = pool.submit(server.serve, runner), Api(server.url)
         eventually(lambda: healthy(api))
-        runner.client.close()
+        runner.close()
         assert api.http.get("/health").json()["error"]["code"] == "engine_dead"
         with pytest.raises(ModelExecutorError, match="engine has died"):
             serving.result(60)

@@ -13,7 +13,7 @@ from tests.loaders.test_quantization_checkpoints import CONFIGS, as_fp8
 from tests.models.test_qwen3_5 import MIXED
 from tests.support import eagle3_maker, tiny, tiny_delta, tiny_mtp, tiny_qwen_vl
 from tests.support.caches import with_graphs
-from tests.support.speculating import assert_like_plain, assert_same, drafter_of
+from tests.support.speculating import assert_like_plain, assert_same, disturbed, drafter_of
 from tests.support.tiny import token_ids
 from tests.support.tiny_text import copy_of, with_tokenizer
 
@@ -113,7 +113,13 @@ def test_mixed_traffic_is_answered_as_without_drafts(pairs, start, name, seed):
     runner = start(model, dtype="float32", speculation=speculation, **limits)
     if seed % 2:
         with_graphs(runner)
-    results = assert_like_plain(runner, start(model, dtype="float32"), seed)
+    plain = start(model, dtype="float32")
+    assert_like_plain(runner, plain, seed)
+    # A random drafter is right only where the shared noise decides.
+    prompts = [token_ids(length) for length in (3, 40, 9, 17)]
+    params = [SamplingParams(**HOT.given() | {"max_new_tokens": 20, "seed": index}) for index in range(4)]
+    results = disturbed(runner, prompts, params, seed)
+    assert_same(results, plain.generate(prompts, params))
     assert seed > 1 or any(result.accepted_tokens for result in results)
 
 
