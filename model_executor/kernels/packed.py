@@ -59,6 +59,11 @@ class Packed:
         return _FOUR_BIT_FLOATS.get(self.scales.dtype) or FORMATS[self.data.dtype]
 
     @property
+    def is_fp4(self) -> bool:
+        """Whether it lies as `kernels.fp4` says."""
+        return self.scales.dtype in _FOUR_BIT_FLOATS
+
+    @property
     def per_byte(self) -> int:
         return 2 if self.data.dtype == torch.uint8 else 1
 
@@ -88,7 +93,7 @@ class Packed:
         return self.data.shape[0]
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        if self.scales.dtype in _FOUR_BIT_FLOATS:
+        if self.is_fp4:
             return fp4.fp4_values(self.data, self.scales)[..., : self.inputs].to(dtype)
         scales = self.scales
         groups = scales.shape[-1]

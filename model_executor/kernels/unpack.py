@@ -17,7 +17,7 @@ def unpacked(weight: Packed, dtype: torch.dtype) -> Tensor:
     """As `weight.unpack(dtype)`."""
     out = weight.data.new_empty(weight.shape, dtype=dtype)
     rows = out.numel() // weight.inputs
-    size = 128 if weight.group is None or weight.format in ("mxfp4", "nvfp4") else weight.group
+    size = 128 if weight.group is None or weight.is_fp4 else weight.group
     grid = (cdiv(rows, _ROWS) * cdiv(weight.inputs, size),)
     launch(_unpack_kernel, grid, out, *storage(weight), ROWS=rows, INPUTS=weight.inputs, SIZE=size, N=_ROWS)
     return out

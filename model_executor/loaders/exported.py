@@ -54,7 +54,7 @@ def restore_layouts(model: nn.Module, layouts: Mapping[str, Any]) -> None:
 
 def _layout(weight: Packed) -> dict[str, Any]:
     layout = {"format": weight.format, "group": weight.group}
-    return layout | {"bits": "arranged"} if weight.format in ("mxfp4", "nvfp4") else layout
+    return layout | {"bits": "arranged"} if weight.is_fp4 else layout
 
 
 def _scheme(name: str, layout: Any) -> Scheme:
