@@ -64,8 +64,8 @@ class EncoderLayer(SplitByWidth):
     def forward(self, x: Tensor, groups: list[PaddedGroup]) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]."""
         attended = self._attend(x, groups)
-        is_adapted = any(each.is_adapted for each in (self.o_proj, self.up_proj, self.down_proj))
-        if x.is_cuda or len(x) <= _CPU_ROWS or is_adapted:
+        mixing = self.o_proj, self.up_proj, self.down_proj
+        if x.is_cuda or len(x) <= _CPU_ROWS or any(each.is_adapted for each in mixing):
             return self._mix(x, attended)
         return torch.cat(list(map(self._mix, x.split(_CPU_ROWS), attended.split(_CPU_ROWS))))
 
