@@ -32,6 +32,7 @@ LAYERS = 4
 LIMIT = 1.5
 SAMPLED_REQUESTS = 4
 SAMPLED_POSITIONS = 256  # the last so many of a prompt, and of an output
+_WHOLE_TOKENS, _PIECE_TOKENS = 4096, 512  # Eager attention holds all its scores, so it takes a longer text in pieces.
 
 
 @dataclass
@@ -137,9 +138,21 @@ def _replay(reference: Any, samples: list[_Sample]) -> Iterator[tuple[str, Tenso
     """The phase, our logits and the reference's, for each part of each sample."""
     for sample in samples:
         first = min(positions.start for positions, _ in sample.ours.values())
-        inputs = model_inputs(reference, [sample.prompt])
         # With grouped heads in float32, torch would hold the whole score matrix, which 32,000 tokens do not allow.
         with mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False):
-            logits = reference(**inputs, use_cache=False, logits_to_keep=inputs["input_ids"].shape[1] - first).logits[0]
+            logits = _logits_from(reference, sample.prompt, first)
         for phase, (positions, ours) in sample.ours.items():
             yield phase, ours, logits[positions.start - first : positions.stop - first].clone()
+
+
+def _logits_from(reference: Any, prompt: Prompt, first: int) -> Tensor:
+    """At the positions from `first` on."""
+    inputs = model_inputs(reference, [prompt])
+    ids = inputs["input_ids"]
+    is_eager = reference.config._attn_implementation == "eager"  # noqa: SLF001
+    if not is_eager or ids.shape[1] <= _WHOLE_TOKENS or prompt.pixel_values is not None:
+        return reference(**inputs, use_cache=False, logits_to_keep=ids.shape[1] - first).logits[0]
+    past = None
+    for piece in ids[:, :first].split(_PIECE_TOKENS, dim=1):
+        past = reference(input_ids=piece, past_key_values=past, use_cache=True, logits_to_keep=1).past_key_values
+    return reference(input_ids=ids[:, first:], past_key_values=past, use_cache=True).logits[0]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from model_executor.api.client import Client
-from model_executor.bench import floor
+from model_executor.bench import accuracy, floor
 from model_executor.bench.moe_layer import Case
 from model_executor.bench.scheduling import time_scheduling
 from model_executor.bench.workloads import WORKLOADS
@@ -19,6 +19,7 @@ from model_executor.cli import main
 from model_executor.cli.bench import _duration
 from model_executor.config.settings import load_settings
 from model_executor.core.errors import ConfigError
+from model_executor.core.prompt import Prompt
 from model_executor.engine.scheduler import Scheduler
 from model_executor.kernels import tiles
 from model_executor.kernels.backend import Card, card_of
@@ -100,8 +101,21 @@ def test_a_fault_in_decoding_alone_fails_the_accuracy_check(saved, capsys, monke
 
     monkeypatch.setattr(rotate, "reference", backwards_when_decoding)
     code, report = bench(saved("qwen3")[0], capsys, "--device", "cpu", "--workload", "decode1")
-    accuracy = report["results"][0]["accuracy"]
-    assert code == 1 and not accuracy["passed"] and accuracy["prefill"] <= 1.5 < accuracy["decode"]
+    verdict = report["results"][0]["accuracy"]
+    assert code == 1 and not verdict["passed"] and verdict["prefill"] <= 1.5 < verdict["decode"]
+
+
+@torch.no_grad()
+def test_a_reference_with_eager_attention_takes_a_long_text_in_pieces(saved, monkeypatch):
+    _, reference = saved("gpt-oss")
+    ids, fed = list(range(3, 73)), []
+    whole = reference(torch.tensor([ids])).logits[0, 60:]
+    monkeypatch.setattr(accuracy, "_WHOLE_TOKENS", 64)
+    monkeypatch.setattr(accuracy, "_PIECE_TOKENS", 16)
+    with reference.get_input_embeddings().register_forward_pre_hook(lambda _, given: fed.append(given[0].shape[1])):
+        pieces = accuracy._logits_from(reference, Prompt(token_ids=ids), 60)
+    assert fed == [16, 16, 16, 12, 10]
+    torch.testing.assert_close(pieces, whole, atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -165,11 +179,11 @@ def awq_shape(saved, tmp_path):
 def test_quantised_weights_are_checked_against_their_own_values(saved, capsys, device, scheme):
     flags = "--device", device, "--workload", "decode8", "--quantization", scheme, "--no-warmup"
     code, report = bench(saved("ernie-moe")[0], capsys, *flags)
-    accuracy = report["results"][0]["accuracy"]
+    verdict = report["results"][0]["accuracy"]
     if scheme == "fp8" and card_of(torch.device(device)).fp8:  # Its prefill rounds the inputs too, which must show.
-        assert code == 1 and accuracy["prefill"] > 1.5
+        assert code == 1 and verdict["prefill"] > 1.5
     else:
-        assert code == 0 and accuracy["prefill"] > 0.3
+        assert code == 0 and verdict["prefill"] > 0.3
 
 
 def test_a_fault_in_a_packed_product_fails_the_accuracy_check(awq_shape, capsys, monkeypatch):
