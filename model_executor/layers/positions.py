@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from model_executor.core.errors import CheckpointError
 from model_executor.core.model_config import ROPES_BY_LENGTH, ModelConfig
 from model_executor.core.registry import register_layer
+from model_executor.kernels.angles import angles
 from model_executor.kernels.rope import Rotation
 from model_executor.layers.base import Float32Layer, Layer, parameter
 
@@ -54,12 +55,8 @@ class RotaryEmbedding(Float32Layer):
 
     def forward(self, positions: Tensor) -> Rotation:
         """The angles for positions [axes, tokens], which all layers share."""
-        by_frequency = positions[:1].T if self.axes is None else positions.T.index_select(1, self.axes)
         frequencies = self._stretched(positions[-1:].T + 1) if self._stretches else self.frequencies
-        angles = (by_frequency * frequencies).contiguous()
-        cos, sin = angles.cos(), angles.sin()
-        if self.amplitude != 1:
-            cos, sin = cos * self.amplitude, sin * self.amplitude
+        cos, sin = angles(positions, frequencies, self.axes, self.amplitude)
         return Rotation(cos, sin, self.interleaved)
 
     def _stretched(self, lengths: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from model_executor.kernels.activation import SILU
+from model_executor.kernels.angles import angles
 from model_executor.kernels.linear import linear
 from model_executor.kernels.norm import rms_norm
 from model_executor.kernels.rope import CacheWrite, HeadNorms, Rotation, rotate
@@ -65,3 +66,12 @@ def test_rotate(on, head_dim, pairs, normed, cached, interleaved):
         outputs.append((qkv, keys, values))
     for actual, expected in zip(*outputs, strict=True):
         on.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("pairs", "axes", "by_token"), [(64, False, False), (20, True, False), (200, False, True)])
+def test_angles_far_into_a_sequence(on, pairs, axes, by_token):
+    positions = on.ints(torch.randint(1 << 20, (3, 7)))
+    frequencies = torch.rand((7, pairs) if by_token else (pairs,), device=on.device)
+    arguments = positions, frequencies, torch.randint(3, (pairs,), device=on.device) if axes else None, 1.3
+    for ours, theirs in zip(angles.triton(*arguments), angles.reference(*arguments), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)

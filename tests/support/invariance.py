@@ -63,5 +63,5 @@ class Trace:
 
 
 def _rows(out):
-    parts = out[:2] if isinstance(out, Routes) else out if isinstance(out, list) else [out]
+    parts = out[:2] if isinstance(out, Routes) else out if isinstance(out, list | tuple) else [out]
     return torch.cat([part.float().flatten(1) for part in parts], dim=1).cpu().numpy()
