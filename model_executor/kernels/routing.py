@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model_executor.kernels.backend import Kernel, cdiv, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.backend import Kernel, cdiv, let_next_start, power_of_two, prefetch, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.router_logits import partial_logits
 
@@ -255,6 +255,9 @@ def _select_kernel(
         logit_bias = tl.load(logit_bias_ptr + expert, expert < TEXT, 0.0)
     if expert_scale_ptr is not None:
         expert_scale = tl.load(expert_scale_ptr + expert, expert < TEXT, 0.0)
+    if shared_gate_ptr is not None and OVERLAP:
+        for depth in tl.static_range(0, HIDDEN, 32 * 32):
+            prefetch(shared_gate_ptr + tl.minimum(depth + tl.arange(0, 32) * 32, HIDDEN - 1))
     wait(OVERLAP)
     real = live
     if live_rows_ptr is not None:

@@ -29,6 +29,7 @@ def advance_decodes(
         _step_kernel, (most, heads.keys), qkvz, ba, weights.taps, weights.log_rate, weights.bias,
         weights.norm if gated else None, *states, sequences.counts, out, float(weights.eps),
         **heads.constants(), TAPS=taps, T=power_of_two(taps), K=k, V=v, LINES=lines,
+        CHANNEL_LINES=power_of_two(cdiv(heads.channels, 32)),
         num_warps=min(max(k * v // 2048, 1), 16), maxnreg=128,
     )  # fmt: skip
 
@@ -55,7 +56,8 @@ def _step_kernel(
     norm_ptr: tl.tensor, inputs_ptr: tl.tensor, input_slots_ptr: tl.tensor,
     memories_ptr: tl.tensor, memory_slots_ptr: tl.tensor, counts_ptr: tl.tensor, out_ptr: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, RATIO: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr,
-    T: tl.constexpr, K: tl.constexpr, V: tl.constexpr, LINES: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, K: tl.constexpr, V: tl.constexpr, LINES: tl.constexpr, CHANNEL_LINES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """It reads the step's inputs before the wait: they were copied before the pass began."""
     let_next_start(OVERLAP)
@@ -72,6 +74,13 @@ def _step_kernel(
     taps_ptr += key_head * CHANNELS
     if OVERLAP:
         prefetch(memories_ptr + tl.minimum(tl.arange(0, LINES) * 32, RATIO * MEMORY - 1))
+        tap, channel = tl.arange(0, T)[:, None], tl.minimum(tl.arange(0, CHANNEL_LINES)[None, :] * 32, CHANNELS - 1)
+        prefetch(taps_ptr + tl.minimum(tap, TAPS - 1) * STRIDE + channel)
+        prefetch(inputs_ptr + tl.minimum(tap, TAPS - 2) * STRIDE + channel)
+        prefetch(log_rate_ptr + key_head * RATIO)
+        prefetch(bias_ptr + key_head * RATIO)
+        if norm_ptr is not None:
+            prefetch(norm_ptr + tl.minimum(tl.arange(0, V), VALUE_DIM - 1))
     wait(OVERLAP)
 
     q = _convolve_row(qkvz_ptr, taps_ptr, inputs_ptr, STRIDE, KEY_DIM, TAPS, T, K)
