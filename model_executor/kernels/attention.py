@@ -15,7 +15,7 @@ from torch import Tensor
 
 from model_executor.core.batch import LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE, pages_for
-from model_executor.kernels.backend import Kernel, card_of, let_next_start, tl, triton, wait
+from model_executor.kernels.backend import Kernel, card_of, constant, let_next_start, prefetch, tl, triton, wait
 from model_executor.kernels.decode_attention import Unrotated, attend_decodes
 from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, start_softmax
@@ -24,6 +24,7 @@ from model_executor.kernels.rope import CacheWrite, HeadNorms, Rotation, keeps_c
 from model_executor.kernels.tiles import Tile, attention_tile, hopper_attends
 
 _QUERY_CHUNK = 512  # bounds the twin's mask, which is queries by keys
+_PREFETCHED = constant(1024)  # keys and values of a decoding row, with `batch_invariant`
 
 
 def paged_attention_reference(q: Tensor, cache: LayerCache, sequences: Sequences, scoring: Scoring) -> Tensor:
@@ -168,6 +169,19 @@ def attend_prompts(
     )  # fmt: skip
 
 
+@triton.jit
+def _prefetch_last_keys(
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, pages_ptr: tl.tensor, length: tl.tensor,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    line = tl.minimum(tl.arange(0, max(K // 64, 1)) * 64, DIM - 1)[None, :]
+    for first in range(tl.maximum(length - _PREFETCHED, 0), length, 256):
+        key = tl.minimum(first + tl.arange(0, 256), length - 1)
+        rows = (tl.load(pages_ptr + key // PAGE) * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE
+        prefetch(keys_ptr + (rows + line))
+        prefetch(values_ptr + (rows + line))
+
+
 @triton.jit(do_not_specialize=["decodes", "count"])
 def _prompt_kernel(
     q_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, sinks_ptr: tl.tensor, ahead_ptr: tl.tensor,
@@ -178,8 +192,15 @@ def _prompt_kernel(
     SPLITS: tl.constexpr, INVARIANT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(OVERLAP)
-    wait(OVERLAP)
     kv_head = tl.program_id(0) // SPLITS
+    if INVARIANT and OVERLAP:
+        if tl.program_id(1) < tl.load(counts_ptr):  # A decoding row has one program for all its keys.
+            own_pages_ptr = pages_ptr + tl.load(page_starts_ptr + tl.program_id(1))
+            _prefetch_last_keys(
+                keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, own_pages_ptr,
+                tl.load(lengths_ptr + tl.program_id(1)), KV_HEADS * DIM, DIM, PAGE, K,
+            )  # fmt: skip
+    wait(OVERLAP)
     value_column = tl.program_id(0) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]
     if INVARIANT:
         count = tl.load(counts_ptr + 1)
@@ -200,7 +221,7 @@ def _prompt_kernel(
     live = (row < rows)[:, None]
     q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + column, live & (column < DIM), 0.0)
 
-    total, top, mass = start_softmax(sinks_ptr, head, True, K // SPLITS)
+    total, top, mass = start_softmax(sinks_ptr, head, K // SPLITS)
     oldest, base = 0, 0
     if WINDOW is not None:
         oldest = tl.maximum(length - rows + first // GROUP + 1 - WINDOW, 0)
@@ -221,6 +242,7 @@ def _prompt_kernel(
     total, top, mass = accumulate(
         total, top, mass, q, position, keys_ptr, values_ptr, pages_ptr, oldest, low, high, scale,
         KV_HEADS * DIM, DIM, PAGE, WINDOW, CAP, N, K, EDGE=True, last=last, value_column=value_column,
+        INVARIANT=INVARIANT,
     )  # fmt: skip
     output = token * KV_HEADS * GROUP + head
     tl.store(out_ptr + output[:, None] * DIM + value_column, total / mass[:, None], live & (value_column < DIM))

@@ -6,6 +6,7 @@ device, so the host never learns the routing, and an expert without tokens costs
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -15,15 +16,19 @@ from torch import Tensor
 from model_executor.kernels.activation import Activation, activate_halves, activate_reference, activation_constants
 from model_executor.kernels.backend import Kernel, card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.bank import Bank
+from model_executor.kernels.fp4_experts import fp4_experts, suits_fp4_experts
 from model_executor.kernels.launch import launch
 from model_executor.kernels.linear import linear_reference, linear_traced
-from model_executor.kernels.packed import Weight
+from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
 from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, product_tile
+from model_executor.kernels.unpack import unpacked
 from model_executor.kernels.vector import vector_experts, weight_rows
 
 _NO_BANK = Operand()
+_UNPACKED_LOAD = 1024  # From so many rows for each expert, the plain kernel's speed is worth a 16-bit copy.
+_UNPACKED_BYTES = 5 << 28  # of that copy, which the KV cache must leave room for
 
 
 def fused_experts_reference(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:
@@ -63,8 +68,11 @@ def _sum_reference(outputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_of: int = 0) -> Tensor:
-    if len(banks) == 1 and x.shape[0] == 1 and not out_of:
+    one_whole_bank = len(banks) == 1 and not out_of
+    if one_whole_bank and x.shape[0] == 1:
         return vector_experts(x, routes.chosen, routes.weights, banks[0])
+    if one_whole_bank and suits_fp4_experts(x, routes, banks[0]):
+        return _sum_triton(fp4_experts(x, routes, banks[0]), routes.weights)
     return grouped_experts(x, routes, banks, out_of, multiply=_multiply)
 
 
@@ -153,13 +161,22 @@ def _multiply(
 ) -> None:  # fmt: skip
     """One of the two products, by the kernel that suits the card, the weights' format and the rows an expert meets."""
     card = card_of(x.device)
-    if kind is None and all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights):
+    on_hopper = all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights)
+    if on_hopper and kind not in (None, NATIVE_FP8) and _pays_to_unpack(weights, x.itemsize, load):
+        weights = [unpacked(each, x.dtype) if isinstance(each, Packed) else each for each in weights]
+        kind = None
+    if on_hopper and kind is None:
         from model_executor.kernels.hopper.product import multiply
 
         multiply(x, out, routes, cast(list[Tensor], weights), bias, gated)
     else:
         tile = product_tile(card, x.itemsize, kind, load, *weights[0].shape[1:])
         grouped_product(x, out, routes, weights, bias, gated, kind == NATIVE_FP8, tile)
+
+
+def _pays_to_unpack(weights: Sequence[Weight], itemsize: int, load: float) -> bool:
+    size = sum(math.prod(each.shape) for each in weights) * itemsize
+    return load >= _UNPACKED_LOAD and size <= _UNPACKED_BYTES
 
 
 def grouped_product(

@@ -14,43 +14,17 @@ from model_executor.kernels.fp4 import (
     row_scales,
     scaled,
 )
+from model_executor.kernels.fragments import diagonal, multiply_fragments
 from model_executor.kernels.int4_rows import eight_inputs, load_units, quarters
 
 _UNIT = constant(UNIT)
 
 
 @triton.jit
-def _multiply(x: tl.tuple, first: tl.tensor, second: tl.tensor, sums: tl.tuple) -> tl.tuple:
-    """One step of the tensor cores: the upper rows get x[0] and x[2] times the pairs, and the lower x[1] and x[3]."""
-    return tl.inline_asm_elementwise(
-        """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
-           {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};""",
-        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", [x[0], x[1], x[2], x[3], first, second, sums[0], sums[1], sums[2], sums[3]],
-        dtype=(tl.float32, tl.float32, tl.float32, tl.float32), is_pure=True, pack=1,
-    )  # fmt: skip
-
-
-@triton.jit
-def _diagonal(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    """Lane 4g + t holds the columns 2t and 2t + 1 of a product's row g. All but column g become zero."""
-    return tl.inline_asm_elementwise(
-        """{ .reg .b32 lane, row, column; .reg .pred own; mov.u32 lane, %laneid;
-             shr.u32 row, lane, 2; shl.b32 column, lane, 1; and.b32 column, column, 6;
-             setp.eq.u32 own, row, column; selp.f32 $0, $1, 0f00000000, own; add.u32 column, column, 1;
-             setp.eq.u32 own, row, column; selp.f32 $0, $2, $0, own; }""",
-        "=&f,f,f", [even, odd], dtype=tl.float32, is_pure=True, pack=1,
-    )  # fmt: skip
-
-
-@triton.jit
 def _dot_on_tensor_cores(
     x_ptrs: tl.tensor, words: tl.tuple, scales: tl.tensor, first: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
-    """[rows, units], where only the sum of a row counts. It takes far fewer instructions than float32.
-
-    The tensor cores multiply what each four lanes hold of one operand with what every four hold of the other. So the
-    diagonal has each four's own dot product, which needs neighbouring lanes to hold units of the same row.
-    """
+    """[rows, units], where only the sum of a row counts. It takes far fewer instructions than float32."""
     AT_ONCE: tl.constexpr = scales.shape[1]
     word = tl.arange(0, 4 * AT_ONCE)[None, :]
     place = (first + word // 4) * (_UNIT // 2) + word % 4
@@ -63,11 +37,11 @@ def _dot_on_tensor_cores(
             x = tl.load(x_ptrs + 4 * index, place + 4 * index < INPUTS // 2, 0)
             x = quarters(tl.reshape(x, (x.shape[0], AT_ONCE, 4)))
             scale = by_block[index // 2]
-            sums = _multiply(
+            sums = multiply_fragments(
                 x, scaled(pair_of(words[half], index), scale), scaled(pair_of(words[half + 2], index), scale), sums
             )
         even, odd = sums[2 * half], sums[2 * half + 1]
-    return _diagonal(even, odd) * bfloat16_loss(scales.dtype)
+    return diagonal(even, odd) * bfloat16_loss(scales.dtype)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """What a runner with `batch_invariant` calls in place of the usual kernels. A row's bits then depend on no other row.
 
-The router, attention and the log-softmax each run one compiled kernel, whatever the step. Products still take the tile
-that suits their rows, since a tile does not decide the order of a sum: each is one chain of tensor-core steps,
+The router and the log-softmax each run one compiled kernel, whatever the step. Products and attention still take the
+tile that suits their rows, since a tile does not decide the order of a sum: each is one chain of tensor-core steps,
 which take 16 inputs at a time, from the first to the last.
 
 Norms, RoPE, the experts' sum and the sampler need no variant: their programs take one row, and are always the same.
@@ -23,7 +23,7 @@ from model_executor.kernels.linear import linear
 from model_executor.kernels.logprobs import ranked_logprobs, ranked_logprobs_invariant
 from model_executor.kernels.online_softmax import Scoring
 from model_executor.kernels.routing import Routes, route, route_triton
-from model_executor.kernels.tiles import ONE_TILE_INPUTS, hopper_multiplies, invariant_tile
+from model_executor.kernels.tiles import ONE_TILE_INPUTS, hopper_multiplies, invariant_attention_tile, invariant_tile
 from model_executor.kernels.unsplit_product import unsplit_product
 
 _ROUTER_ROWS = 128  # Their tile is split finely enough for one token, and is not too small for thousands.
@@ -64,7 +64,10 @@ def _suits_hopper(x: Tensor, weights: Sequence[Tensor], load: float) -> bool:
 
 def _attend(q: Tensor, cache: LayerCache, sequences: Sequences, scoring: Scoring) -> Tensor:
     out = q.new_empty(q.shape)
-    attend_prompts(q, cache, out, sequences, scoring, invariant=True)
+    _, heads, head_dim = q.shape
+    all_decode = sequences.decodes == sequences.lengths.shape[0]
+    tile = invariant_attention_tile(card_of(q.device), heads // cache.tensors[0].shape[1], head_dim, all_decode)
+    attend_prompts(q, cache, out, sequences, scoring, tile, invariant=True)
     return out
 
 

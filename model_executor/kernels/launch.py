@@ -21,7 +21,8 @@ _launched: dict[Any, tuple[Any, ...]] = {}
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run a kernel whose constant `OVERLAP` says whether it may start before the previous one has finished.
 
-    Such a kernel must call `wait` before it touches any memory but weights, which no kernel writes.
+    Such a kernel must call `wait` before it writes, or reads what this pass has written. Weights, the step's inputs and
+    earlier steps' keys it may read before.
     """
     if 0 in grid:
         return

@@ -21,16 +21,23 @@ class Scoring(NamedTuple):
 
 
 @triton.jit
-def start_softmax(
-    sinks_ptr: tl.tensor, head: tl.tensor, with_sink: tl.tensor, K: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def start_softmax(sinks_ptr: tl.tensor, head: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weighted sum, the top score and the mass before any key. A sink counts as a key without a value."""
     top = tl.full(head.shape, -float("inf"), tl.float32)
     mass = tl.zeros(head.shape, tl.float32)
     if sinks_ptr is not None:
-        top = tl.where(with_sink, tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E, top)
-        mass = tl.where(with_sink, 1.0, mass)
+        top = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+        mass = tl.full(head.shape, 1.0, tl.float32)
     return tl.zeros((head.shape[0], K), tl.float32), top, mass
+
+
+@triton.jit
+def capped(score: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """The score is unscaled, and stays so."""
+    if CAP is not None:
+        unit = CAP * LOG2_E / scale
+        score = unit * (2 * tl.sigmoid(score * (2 / unit)) - 1)  # tanh(x) is 2 * sigmoid(2 * x) - 1.
+    return score
 
 
 @triton.jit
@@ -40,6 +47,7 @@ def accumulate(
     oldest: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, EDGE: tl.constexpr, last: tl.tensor = None, value_column: tl.tensor = None,
+    INVARIANT: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Online softmax over keys [low, high). Without EDGE they are whole tiles, which every query may see.
 
@@ -60,10 +68,7 @@ def accumulate(
             live = live & (key >= oldest)[:, None]  # So may those behind the window.
         rows = (page * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE
         keys = tl.load(keys_ptr + (rows + column), live & (column < DIM), 0.0)
-        score = tl.dot(q, keys.to(q.dtype).T, input_precision="ieee")
-        if CAP is not None:  # tanh(x) is 2 * sigmoid(2 * x) - 1. The score stays unscaled.
-            unit = CAP * LOG2_E / scale
-            score = unit * (2 * tl.sigmoid(score * (2 / unit)) - 1)
+        score = capped(tl.dot(q, keys.to(q.dtype).T, input_precision="ieee"), scale, CAP)
         if EDGE:
             score = tl.where(key[None, :] <= last_key[:, None], score, -float("inf"))
         if WINDOW is not None:  # Finite, because a row may see no key of its first tiles.
@@ -73,7 +78,11 @@ def accumulate(
         if WINDOW is not None:
             weight = tl.where(score == -1e30, 0.0, weight)
         decay = tl.exp2(top - new_top)
-        top, mass = new_top, mass * decay + tl.sum(weight, 1)
+        if INVARIANT:  # The order of `tl.sum` depends on the tile, and that of a product does not.
+            added = tl.max(tl.dot(weight.to(q.dtype), tl.full((N, 16), 1, q.dtype), input_precision="ieee"), 1)
+        else:
+            added = tl.sum(weight, 1)
+        top, mass = new_top, mass * decay + added
         value = tl.load(values_ptr + (rows + own_column), live & (own_column < DIM), 0.0).to(q.dtype)
         total = tl.dot(weight.to(value.dtype), value, total * decay[:, None], input_precision="ieee")
     return total, top, mass

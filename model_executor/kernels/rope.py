@@ -96,65 +96,99 @@ rotate = Kernel(rotate_triton, rotate_reference)
 
 
 def keeps_columns(rotation: Rotation | None, head_dim: int) -> bool:
-    """Whether `turn` can take a head's columns in their own order, as attention holds them."""
+    """Whether `joined` gives a head's columns in their own order, as attention holds them."""
     return rotation is None or rotation.interleaved or 2 * rotation.cos.shape[1] == max(power_of_two(head_dim), 16)
 
 
 @triton.jit
+def _pair_columns(
+    DIM: tl.constexpr, BLOCK: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where pairs are not interleaved: their two columns, and which exist. Columns that stay are paired up too."""
+    pair = tl.arange(0, BLOCK // 2)[None, :]
+    first, second = pair, pair + PAIRS
+    if 2 * PAIRS < DIM:
+        first, second = tl.where(pair < PAIRS, first, second), tl.where(pair < PAIRS, second, pair + DIM // 2)
+    return first, second, pair < DIM // 2
+
+
+@triton.jit
+def _load_pairs(
+    head_ptrs: tl.tensor, live: tl.tensor,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    if INTERLEAVED:
+        column = tl.arange(0, BLOCK)[None, :]
+        heads = tl.load(head_ptrs + column, live & (column < DIM), 0.0)
+        a, b = tl.split(tl.reshape(heads, (heads.shape[0], BLOCK // 2, 2)))
+    else:
+        first, second, exists = _pair_columns(DIM, BLOCK, PAIRS)
+        a, b = tl.load(head_ptrs + first, live & exists, 0.0), tl.load(head_ptrs + second, live & exists, 0.0)
+    return a.to(tl.float32), b.to(tl.float32)
+
+
+@triton.jit
+def load_turned(
+    head_ptrs: tl.tensor, live: tl.tensor, token: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor,
+    norm_ptr: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The heads [n, 1], normalised and rotated in float32, as their pairs' first and second members [n, BLOCK / 2].
+
+    Each head has its own copy of the angles and the weights, so that no value has to move between threads.
+    """
+    each = tl.zeros(head_ptrs.shape, tl.int32)
+    a, b = _load_pairs(head_ptrs, live, DIM, BLOCK, PAIRS, INTERLEAVED)
+    if PAIRS:
+        pair = tl.arange(0, BLOCK // 2)[None, :]
+        angle = (token + each) * PAIRS + pair
+        cos, sin = tl.load(cos_ptr + angle, pair < PAIRS, 1.0), tl.load(sin_ptr + angle, pair < PAIRS, 0.0)
+    if norm_ptr is not None:
+        a_weight, b_weight = _load_pairs(norm_ptr + each, each == 0, DIM, BLOCK, PAIRS, INTERLEAVED)
+        inverse = tl.rsqrt(tl.sum(a * a + b * b, 1) / DIM + eps)[:, None]
+        a, b = a * inverse * (a_weight + offset), b * inverse * (b_weight + offset)
+    if PAIRS:
+        a, b = a * cos - b * sin, b * cos + a * sin
+    return a, b
+
+
+@triton.jit
+def joined(a: tl.tensor, b: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tensor:
+    """Whole heads again, if `keeps_columns`."""
+    pairs = tl.join(a, b)
+    if not INTERLEAVED:
+        pairs = tl.permute(pairs, (0, 2, 1))
+    return tl.reshape(pairs, (a.shape[0], 2 * a.shape[1]))
+
+
+@triton.jit
+def store_pairs(
+    head_ptrs: tl.tensor, live: tl.tensor, a: tl.tensor, b: tl.tensor,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    BLOCK: tl.constexpr = 2 * a.shape[1]
+    if INTERLEAVED:
+        column = tl.arange(0, BLOCK)[None, :]
+        tl.store(head_ptrs + column, joined(a, b, INTERLEAVED), live & (column < DIM))
+    else:
+        first, second, exists = _pair_columns(DIM, BLOCK, PAIRS)
+        tl.store(head_ptrs + first, a, live & exists)
+        tl.store(head_ptrs + second, b, live & exists)
+
+
+@triton.jit
 def _rotate_heads(
-    source: tl.tensor, target: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm_ptr: tl.tensor,
+    source: tl.tensor, target: tl.tensor, token: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, norm_ptr: tl.tensor,
     eps: tl.tensor, offset: tl.tensor, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, index = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
-    # Each half is padded by itself, so that the two members of a pair are always DIM_BLOCK / 2 apart.
-    if INTERLEAVED or 2 * PAIRS == DIM_BLOCK:
-        column, live = index, index < DIM
-    else:
-        pair, half = index % (DIM_BLOCK // 2), index // (DIM_BLOCK // 2)
-        column, live = pair + half * PAIRS, pair < DIM // 2
-        if 2 * PAIRS < DIM:  # The columns that stay are paired up too, and turned by no angle.
-            column = tl.where(pair < PAIRS, column, PAIRS + pair + half * (DIM // 2 - PAIRS))
-    inside = (head < HEADS) & live
-    x = tl.load(source + head * DIM + column, inside, 0.0)
-    x = turn(x, cos, sin, norm_ptr, eps, offset, column, live, DIM, INTERLEAVED)
+    head = tl.arange(0, BLOCK)[:, None]
+    live = head < HEADS
+    a, b = load_turned(
+        source + head * DIM, live, token, cos_ptr, sin_ptr, norm_ptr, eps, offset, DIM, DIM_BLOCK, PAIRS, INTERLEAVED
+    )
     tl.debug_barrier()  # A small tile is held by several warps, and all must read it before one overwrites it.
-    tl.store(target + head * DIM + column, x, inside)
-
-
-@triton.jit
-def load_angles(
-    cos_ptr: tl.tensor, sin_ptr: tl.tensor, token: tl.tensor, PAIRS: tl.constexpr, DIM_BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """[1, DIM_BLOCK / 2]. The pairs that stay get no angle."""
-    pair = tl.arange(0, DIM_BLOCK // 2)[None, :]
-    cos, sin = tl.full(pair.shape, 1.0, tl.float32), tl.zeros(pair.shape, tl.float32)
-    if PAIRS:
-        cos = tl.load(cos_ptr + token * PAIRS + pair, pair < PAIRS, 1.0)
-        sin = tl.load(sin_ptr + token * PAIRS + pair, pair < PAIRS, 0.0)
-    return cos, sin
-
-
-@triton.jit
-def turn(
-    heads: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm_ptr: tl.tensor, eps: tl.tensor, offset: tl.tensor,
-    column: tl.tensor, live: tl.tensor, DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Normalise and rotate, in float32. The members of a pair are neighbours, or else half of the block apart."""
-    BLOCK: tl.constexpr = heads.shape[0]
-    DIM_BLOCK: tl.constexpr = heads.shape[1]
-    x = heads.to(tl.float32)
-    if norm_ptr is not None:
-        factor = tl.load(norm_ptr + column, live, 0.0).to(tl.float32) + offset
-        x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * factor
-    if INTERLEAVED:
-        a, b = tl.split(tl.reshape(x, (BLOCK, DIM_BLOCK // 2, 2)))
-    else:
-        a, b = tl.split(tl.permute(tl.reshape(x, (BLOCK, 2, DIM_BLOCK // 2)), (0, 2, 1)))
-    pairs = tl.join(a * cos - b * sin, b * cos + a * sin)
-    if not INTERLEAVED:
-        pairs = tl.permute(pairs, (0, 2, 1))
-    return tl.reshape(pairs, (BLOCK, DIM_BLOCK))
+    store_pairs(target + head * DIM, live, a, b, DIM, PAIRS, INTERLEAVED)
 
 
 @triton.jit
@@ -176,12 +210,12 @@ def _rotate_kernel(
     let_next_start(OVERLAP)
     wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    cos, sin = load_angles(cos_ptr, sin_ptr, token, PAIRS, DIM_BLOCK)
     query = qkv_ptr + token * STRIDE
     if tl.program_id(1) == 0:
         _rotate_heads(
-            query, query, cos, sin, query_norm_ptr, eps, offset, HEADS, HEADS_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED
-        )
+            query, query, token, cos_ptr, sin_ptr, query_norm_ptr, eps, offset,
+            HEADS, HEADS_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED,
+        )  # fmt: skip
     else:
         key = query + HEADS * DIM
         target, value_target = key, query + VALUES * DIM
@@ -193,8 +227,9 @@ def _rotate_kernel(
             slot = tl.load(slots_ptr + token).to(tl.int64) * KV_HEADS * DIM
             target, value_target = keys_ptr + slot, values_ptr + slot
         _rotate_heads(
-            key, target, cos, sin, key_norm_ptr, eps, offset, KV_HEADS, KV_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED
-        )
+            key, target, token, cos_ptr, sin_ptr, key_norm_ptr, eps, offset,
+            KV_HEADS, KV_BLOCK, DIM, DIM_BLOCK, PAIRS, INTERLEAVED,
+        )  # fmt: skip
         if NORM_VALUES:
             tl.store(value_target + index, normalized(value, eps, DIM), inside)
         elif slots_ptr is not None:

@@ -37,6 +37,7 @@ class Tile:
     tma: bool = False  # load weights through a tensor descriptor
     persistent: bool = False  # one program a processor, looping over tiles
     splits: int = 1  # programs that share a tile, each with a part of the inputs, or of attention's values
+    eager: bool = False  # a product of one row lets the next kernel start before its own input is there
 
     def shared_memory(self, itemsize: int) -> int:
         return (self.m + self.n) * self.k * itemsize * self.stages
@@ -88,7 +89,7 @@ def dense_tile(card: Card, itemsize: int, kind: str | None, rows: int, outputs: 
     if kind == NATIVE_FP8:
         return product_tile(card, itemsize, kind, rows, outputs, inputs)
     if kind is None:
-        rule, waves = Tile(max(rows, 16), 64, 128, warps=4, stages=6), 1.25
+        rule, waves = Tile(max(rows, 16), 64, 128, warps=4, stages=6), 1
     elif rows <= 32 and kind in ("int8", "mxfp4") and card.warp_groups:
         rule, waves = Tile(32, 64, 64, warps=4, stages=3), 6
     elif rows <= 64 or not card.hopper:
@@ -99,6 +100,8 @@ def dense_tile(card: Card, itemsize: int, kind: str | None, rows: int, outputs: 
         rule, waves = Tile(256, 128, 64, warps=8, stages=3), 1
     tile = _fit(rule, card, itemsize, inputs)
     programs = cdiv(outputs, tile.n) * cdiv(rows, tile.m)
+    if kind is None and inputs <= 1024 and 3 * programs >= card.processors:  # Adding up would cost what it gains.
+        return tile
     fitting = [n for n in (2, 4, 8) if n * programs <= waves * card.processors and inputs % (128 * n) == 0]
     return replace(tile, splits=max(fitting, default=1))
 
@@ -112,15 +115,25 @@ def four_bit_vector_tile(kind: str, inputs: int, at_least: int = 2) -> Tile:
 
 
 @cache
-def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int = 2) -> Tile:
+def fp4_experts_tile(inputs: int) -> Tile:
+    """16 weight rows against eight visits. A warp takes 128 inputs at a time, and holds up to eight such steps."""
+    warps = power_of_two(cdiv(inputs, 8 * 128))
+    return Tile(8, 16, 128 * warps, warps, 1)
+
+
+@cache
+def vector_tile(card: Card, bits: int, outputs: int, inputs: int, at_least: int = 2, of_experts: bool = False) -> Tile:
     """For one row. A program holds n whole weight rows in registers, which limits it to about 32 KiB."""
+    measured = _measured(card, bits // 8, table_key("expert vector" if of_experts else "vector", outputs, inputs), 1)
+    if measured and measured.n >= at_least:
+        return measured
+    if bits == 16 and inputs >= 2048 and at_least == 2:  # Each thread has a part of every row, so x is read once.
+        n, warps = (4, 2) if inputs <= 3072 else (2, min(max(power_of_two(inputs) // 2048, 4), 16))
+        return Tile(1, n, 256 * warps, warps, 1)
     row_bytes = inputs * bits // 8
     n = max(min(32768 // power_of_two(row_bytes), 8), at_least)
     warps = min(max(power_of_two(n * row_bytes) // 8192, 4), 16)
     k = min(warps * 32 * (128 // min(bits, 16)) // n, power_of_two(inputs))  # 16 bytes a thread
-    measured = _measured(card, bits // 8, table_key("vector", outputs, inputs), 1)
-    if measured and measured.n >= at_least:
-        return measured
     return Tile(1, n, k if bits >= 16 else max(k, 128), warps, 1)
 
 
@@ -131,8 +144,10 @@ def product_tile(card: Card, itemsize: int, kind: str | None, load: float, outpu
         large = load > 64 and card.hopper
         rule = Tile(128, 256, 128, 8, 4, tma=True) if large else Tile(64, 128, 128, 4, 3, tma=card.hopper)
     elif kind is not None:
-        large = load > 64 and card.hopper
-        rule = Tile(128, 128, 64, 8, 3) if large else Tile(min(max(int(2 * load), 16), 64), 64, 64, 4, 3)
+        n = 128 if kind == "mxfp4" and load <= 16 and card.warp_groups else 64
+        rule = Tile(min(max(int(2 * load), 16), 64), n, 64, warps=4, stages=3)
+        if load > 64 and card.hopper:
+            rule = Tile(256 if load >= 1024 and card.warp_groups else 128, 128, 64, warps=8, stages=3)
     elif load <= 8:
         rule = Tile(16, 64, 128, warps=4, stages=3)
     elif load <= 64:
@@ -176,10 +191,11 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     measured = _measured(card, itemsize, table_key("decode" if decode else "prefill", group, head_dim), 1)
     if measured and not (decode and fp8):
         return measured
+    queries = max(power_of_two(group), 16 if itemsize == 4 else 8)
     if k > _MOST_COLUMNS:
-        return _wide_head_tile(card, itemsize, k, max(power_of_two(group), 16) if decode else None)
+        return _wide_head_tile(card, itemsize, k, queries if decode else None)
     if decode:
-        rule = Tile(max(power_of_two(group), 16), 64, k, warps=4, stages=3)
+        rule = Tile(queries, 64 if k <= 128 else 32, k, warps=4, stages=3)
     elif (128 + 16 * 6) * k * itemsize <= card.shared_memory:
         rule = Tile(128, 64, k, warps=8, stages=5)
     else:  # That tile would not fit even with 16 keys.
@@ -192,13 +208,32 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     return rule
 
 
+@cache
+def split_keys_tile(card: Card, usual: Tile, programs: int) -> Tile:
+    """For so few sequences that each has many programs. Shorter steps end sooner, if enough keep the bus busy."""
+    if usual.m > 8 or usual.k != 128 or not card.warp_groups:
+        return usual
+    if programs >= 3.5 * card.processors:
+        return replace(usual, n=16, warps=2, stages=3)
+    return replace(usual, n=32, warps=4, stages=5)
+
+
+@cache
+def invariant_attention_tile(card: Card, group: int, head_dim: int, decode: bool) -> Tile:
+    """For 16 bits. Both kinds take the same blocks of keys, which is all that decides a row's bits."""
+    usual = attention_tile(card, 2, group, head_dim, decode=False)
+    if not card.warp_groups or usual.k > 128:
+        return usual
+    return Tile(16 if decode else 64, 128, usual.k, warps=4, stages=5)
+
+
 def _wide_head_tile(card: Card, itemsize: int, k: int, decoding_rows: int | None = None) -> Tile:
     """With many rows, programs share the values' columns, and each computes all the scores."""
     roomy = card.shared_memory >= 320 * k
     if itemsize == 4:
         return Tile(decoding_rows or 16, 16, k, warps=8, stages=1)
     if decoding_rows:
-        return Tile(decoding_rows, 32 if roomy else 16, k, warps=4, stages=3)
+        return Tile(decoding_rows, 16, k, warps=4, stages=3)
     if card.warp_groups:
         return Tile(64, 32, k, warps=4, stages=5, splits=k // _MOST_COLUMNS)
     return Tile(32, 32 if roomy else 16, k, warps=4, stages=3, splits=k // _MOST_COLUMNS)

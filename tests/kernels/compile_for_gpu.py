@@ -27,6 +27,7 @@ from model_executor.kernels import (
     delta_net,
     dense_product,
     experts,
+    fp4_experts,
     gating,
     grouping,
     invariant,
@@ -36,6 +37,7 @@ from model_executor.kernels import (
     low_rank,
     ngrams,
     norm,
+    prefix_attention,
     product,
     rope,
     router_logits,
@@ -46,6 +48,7 @@ from model_executor.kernels import (
     unsplit_product,
     vector,
 )
+from model_executor.kernels import angles as angles_module
 from model_executor.kernels.activation import SILU, Activation
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.hopper import attention as hopper_attention
@@ -78,6 +81,7 @@ def launch_everything(dtype, tokens):
 
     x, ints, angles = empty(tokens, 2560), empty(tokens, dtype=torch.int32), empty(tokens, 64, dtype=torch.float32)
     qkv, cache = empty(tokens, 28, 128), empty(64, 4, 128)
+    angles_module.angles.triton(ints[None], angles[0], None, 1.0)
     norm.rms_norm.triton(x, empty(2560), 1e-5, x)
     norm.rms_norm.triton(x, empty(2560), 1e-5, offset=1)
     norm.rms_norm.triton(x, None, 1e-5)
@@ -346,6 +350,7 @@ def compiled_kernels():
     for module in (
         activation,
         adapted_experts,
+        angles_module,
         attention,
         decode_attention,
         dense_product,
@@ -353,6 +358,7 @@ def compiled_kernels():
         delta_net.drafts,
         delta_net.prompts,
         experts,
+        fp4_experts,
         gating,
         grouping,
         latent.absorbed,
@@ -364,6 +370,7 @@ def compiled_kernels():
         low_rank,
         ngrams,
         norm,
+        prefix_attention,
         product,
         rope,
         router_logits,
@@ -389,6 +396,8 @@ def launch_usual(card):
         launch_options(tokens)
         launch_mxfp4(tokens)
         launch_nvfp4(tokens)
+    launch_mxfp4(32)
+    launch_nvfp4(2)
     fp8, int8, int4 = torch.float8_e4m3fn, torch.int8, torch.uint8
     for tokens, formats in [
         (1, [int4]),

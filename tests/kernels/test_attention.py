@@ -192,3 +192,21 @@ def test_long_sequences_in_a_cache_past_32_bit_offsets(on):
     spans = [(1, 20_000)] + [(1, 100 + index) for index in range(150)] + [(1500, 9000), (700, 700)]
     arguments = problem(on, spans, 20, 4, 128, first_page=2**31 // (PAGE_SIZE * 4 * 128))
     on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("count", [1, 48])
+@pytest.mark.parametrize(("group", "head_dim"), [(2, 128), (12, 128), (32, 128), (64, 128), (16, 64), (16, 256)])
+def test_many_heads_decode_over_many_blocks_of_keys(on, group, head_dim, count):
+    """Their tiles take other instructions, with and without storing the new key."""
+    heads, kv_heads = 8 * group, 8
+    spans = [(1, 9000 // count + 700 + index) for index in range(count)]
+    _, cache, sequences, scoring = problem(on, spans, heads, kv_heads, head_dim)
+    last = sequences.lengths - 1
+    cache = cache._replace(slots=cache.pages[cache.page_starts + last // PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE)
+    qkv = on.randn(count, heads + 2 * kv_heads, head_dim)
+    stored = store_and_attend.triton(qkv, heads, None, None, cache, sequences, scoring)
+    expected = paged_attention.reference(qkv[:, :heads], cache, sequences, scoring)
+    on.assert_close(stored, expected)
+    on.assert_close(paged_attention.triton(qkv[:, :heads], cache, sequences, scoring), expected)

@@ -29,7 +29,7 @@ def test_a_decoding_step_and_an_fp8_product_compile():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "count"), [(90, 25), (86, 21)])
+@pytest.mark.parametrize(("capability", "count"), [(90, 27), (86, 23)])
 def test_kernels_compile_and_fit_the_card(capability, count):
     assert len(compile_to_fit(capability)) == count
 
@@ -74,7 +74,7 @@ def test_invariant_steps_share_their_kernels_or_their_instructions(capability, i
     """That Hopper's two give the same bits is for `test_invariant.py` to show, on the card."""
     kernels = compiled(capability, "invariant")
     names = [kernel["name"] for kernel in kernels]
-    for name in ("_logits_kernel", "_select_kernel", "_sum_kernel", "_prompt_kernel", "_log_softmax_kernel"):
+    for name in ("_logits_kernel", "_select_kernel", "_sum_kernel", "_log_softmax_kernel"):
         assert names.count(name) == 1, name
     products = [each for each in kernels if each["name"] in ("_unsplit_kernel", "_experts_kernel", "_product_kernel")]
     assert {tuple(kernel["instructions"]) for kernel in products} == {(each,) for each in instructions}

@@ -97,6 +97,14 @@ def test_attention_in_any_chunks(on, real, options):
     parts = attend(again, cache._replace(page_starts=on.ints([0] * len(spans))), chunks, scoring)
     assert rows[(parts != whole[rows]).flatten(1).any(1)].tolist() == []
 
+    # Steps that only decode have a tile of their own.
+    rows = on.ints([0, 1, 63, 64, 127, 128, 129, *range(140, length, 9)])
+    count = len(rows)
+    starts, counts = on.ints(range(count + 1)), on.ints([count, count])
+    ones = replace(sequences, starts=starts, lengths=rows + 1, counts=counts, decodes=count)
+    decoded = attend(q[rows], cache._replace(page_starts=on.ints([0] * count)), ones, scoring)
+    assert rows[(decoded != whole[rows]).flatten(1).any(1)].tolist() == []
+
 
 @pytest.mark.parametrize("count", [0, 3])
 def test_logprobs_of_a_vocabulary_of_odd_size(on, real, count):

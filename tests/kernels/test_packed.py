@@ -170,7 +170,7 @@ def test_experts_at_the_timed_sizes(on, kinds):
 @pytest.mark.gpu
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
 def test_mxfp4_experts_at_gpt_osss_size(on):
-    check_experts(on, ["mxfp4"], 2880, (2880,), 30, 2, (1, 32, 256, 4096))
+    check_experts(on, ["mxfp4"], 2880, (2880,), 30, 2, (1, 32, 256, 4096, 8192))
 
 
 @pytest.mark.slow

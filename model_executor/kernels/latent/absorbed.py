@@ -11,9 +11,19 @@ from torch import Tensor
 
 from model_executor.core.batch import SHARED_STEP, LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE
-from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, prefetch, tl, triton, wait
+from model_executor.kernels.backend import (
+    card_of,
+    cdiv,
+    constant,
+    let_next_start,
+    power_of_two,
+    prefetch,
+    tl,
+    triton,
+    wait,
+)
 from model_executor.kernels.latent.by_head import multiply_heads
-from model_executor.kernels.latent.operands import Expansion, latent_tile, padded, row_offsets
+from model_executor.kernels.latent.operands import Expansion, latent_prefix_tile, latent_tile, padded, row_offsets
 from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
@@ -53,7 +63,7 @@ def mix_latents(
     else:  # Its tiles differ in length, and more of them even that out.
         tiles = count_tiles(rows * heads, sequences.lengths.shape[0], tile.m)
         splits = _splits(4 * waves * card.processors, cdiv(rows * heads, tile.m), _FEW_PARTS)
-    prefix_tile = prefix_tile or latent_tile(card, queries.itemsize, rank, _MANY_QUERIES, fp8)
+    prefix_tile = prefix_tile or latent_prefix_tile(card, queries.itemsize, rank, _MANY_QUERIES, fp8)
     prefix_tiles = cdiv(rows * heads, prefix_tile.m)
     prefix_splits = 0 if sequences.shared is None else _splits(card.processors, prefix_tiles, _MAX_PARTS - splits)
 
@@ -72,6 +82,8 @@ def mix_latents(
     launch(_latent_kernel, (tiles, splits), *operands, out, *layout, count, ROWS=each, **sizes, **_constants(tile))
     if count > 1:
         block = _FEW_PARTS if count <= _FEW_PARTS else _MAX_PARTS
+        if sequences.shared is not None:  # Warm-up runs each such shape, so they may all differ.
+            block = power_of_two(count)
         columns = min(tile.k, 8192 // block)
         launch(
             _latent_merge_kernel, (rows * heads, tile.k // columns), parts, out, *layout, splits, prefix_splits,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -62,8 +63,15 @@ def latent_tile(card: Card, itemsize: int, rank: int, queries: int, fp8: bool) -
         return Tile(min(padded(queries), 32), 32, k, warps=8, stages=3)
     if card.warp_groups and k <= 512:
         m = min(padded(queries), 64)
-        return Tile(m, 64, k, warps=8 if m == 64 else 4, stages=3)
+        return Tile(m, 64, k, warps=8 if m >= 32 else 4, stages=3)
     return Tile(16, 32 if k <= 512 else 16, k, warps=4, stages=3)
+
+
+@cache
+def latent_prefix_tile(card: Card, itemsize: int, rank: int, queries: int, fp8: bool) -> Tile:
+    """For a prefix that the queries share. Its loop is long, so shorter steps with a deeper pipeline are faster."""
+    tile = latent_tile(card, itemsize, rank, queries, fp8)
+    return replace(tile, n=32, stages=5) if tile.n == 64 else tile
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.backend import tl, triton
-from model_executor.kernels.rope import Rotation, load_angles, rotate_reference, turn
+from model_executor.kernels.rope import Rotation, load_turned, rotate_reference, store_pairs
 
 
 def turned(heads: Tensor, rotation: Rotation) -> Tensor:
@@ -22,13 +22,7 @@ def turn_rows(
     cos_ptr: tl.tensor, sin_ptr: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The 2 * PAIRS columns from each of the pointers [rows, 1]. The source may be the target."""
-    column = tl.arange(0, BLOCK)[None, :]
-    inside = column < 2 * PAIRS
-    if not INTERLEAVED:  # Each half is padded by itself.
-        inside = column % (BLOCK // 2) < PAIRS
-        column = column % (BLOCK // 2) + column // (BLOCK // 2) * PAIRS
-    cos, sin = load_angles(cos_ptr, sin_ptr, tl.where(live, token, 0), PAIRS, BLOCK)
-    x = tl.load(source_ptrs + column, live & inside, 0.0)
-    x = turn(x, cos, sin, None, 0.0, 0.0, column, inside, 2 * PAIRS, INTERLEAVED)
+    own = tl.where(live, token, 0)
+    a, b = load_turned(source_ptrs, live, own, cos_ptr, sin_ptr, None, 0.0, 0.0, 2 * PAIRS, BLOCK, PAIRS, INTERLEAVED)
     tl.debug_barrier()  # A small tile is held by several warps, and all must read it before one overwrites it.
-    tl.store(target_ptrs + column, x, live & inside)
+    store_pairs(target_ptrs, live, a, b, 2 * PAIRS, PAIRS, INTERLEAVED)
