@@ -91,7 +91,7 @@ class Warmup:
         worker = self._worker
         # A CPU compiles nothing and does not size its cache from the peak, and a full step there can take minutes.
         tokens = worker.max_tokens if self._on_gpu else worker.max_sequences
-        self._measure("forward", tokens, lambda: self._forward(tokens, self._typed), "max_num_batched_tokens")
+        self._measure("forward", tokens, lambda: self._full_steps(tokens), "max_num_batched_tokens")
         for task in worker.model.tasks:
             if task == "generate":
                 self.sampler_run(worker.max_sequences)
@@ -175,10 +175,10 @@ class Warmup:
                 self._forward(rows, images)
             if generates and rows == 1:
                 self._sample(rows, Sampling())
-            elif generates and worker.invariant and rows < 2 * worker.max_sequences:  # Its head never goes to cuBLAS.
+            elif generates and rows < 2 * max(worker.max_sequences, ROWS_AT_ONCE):  # The head may take our kernels.
                 worker.logits(self._step_rows(rows)[:rows])
-        # Each of attention's variants serves a range of counts that spans a factor of four or more.
-        for count in sorted({min(4**power, worker.max_sequences) for power in range(6)}):
+        # One sequence has variants of its own. Each other serves counts from two on, or over a factor of four or more.
+        for count in sorted({min(count, worker.max_sequences) for count in (1, 2, 4, 16, 64, 256, 1024)}):
             decodes = [self._chunk(1)] * count
             self._rehearse(decodes)
             # Beside a prompt, the decoding rows take variants that do not rotate them.
@@ -195,6 +195,12 @@ class Warmup:
         if generates:
             # Edited logits are float32. No logprobs here: they index by the drawn token, which is garbage in compiling.
             self._sample(1, Sampling(begin_suppress_tokens=(0,)))
+
+    def _full_steps(self, tokens: int) -> None:
+        """Text alone can take more memory on a GPU: its experts meet more rows, and may be unpacked for them."""
+        if self._typed and self._on_gpu:
+            self._forward(tokens, images=False)
+        self._forward(tokens, self._typed)
 
     def _forward(self, tokens: int, images: bool) -> None:
         longest = self._worker.max_length
