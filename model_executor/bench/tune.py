@@ -25,7 +25,7 @@ from model_executor.kernels.online_softmax import Scoring
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format
 from model_executor.kernels.routing import Gate, route
-from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, table_key
+from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, table_key, vector_tile
 from model_executor.kernels.vector import vector_linear
 from model_executor.layers import LatentAttention, Linear, TextMoE
 from model_executor.models import Model
@@ -83,10 +83,12 @@ def problems_of(model: Model, max_tokens: int, device: torch.device) -> Iterator
 
 def _vector(x: Tensor, weights: Tensor, gated: Activation | None) -> Iterator[Problem]:
     calls = [partial(vector_linear, x, weight, None, gated) for weight in weights]
-    shapes = product((2, 4, 8, 16), (2, 4, 8))
-    tiles = [Tile(1, n, 256 * warps // n, warps, 1) for n, warps in shapes if 512 <= n * x.shape[1] // warps <= 6144]
-    if tiles:
-        yield Problem(table_key("vector", *weights.shape[1:]), 1, tiles, partial(_call_all, calls))
+    inputs = x.shape[1]
+    shapes = [(n, warps) for n, warps in product((2, 4, 8, 16), (2, 4, 8)) if 512 <= n * inputs // warps <= 6144]
+    tiles = [Tile(1, n, 256 * warps // n, warps, 1) for n, warps in shapes]
+    tiles += [Tile(1, n, 256 * warps, warps, 1) for n, warps in shapes if n <= 8 and 256 * warps <= inputs]
+    tiles.append(vector_tile(card_of(x.device), 16, *weights.shape[1:]))
+    yield Problem(table_key("vector", *weights.shape[1:]), 1, list(dict.fromkeys(tiles)), partial(_call_all, calls))
 
 
 def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Tensor]) -> Iterator[Problem]:
@@ -129,7 +131,8 @@ def _experts(card: Card, moe: TextMoE, max_tokens: int, random: Callable[..., Te
 def _expert_tiles(kind: str | None, load: float, card: Card) -> list[Tile]:
     if kind not in (None, NATIVE_FP8):
         if load > 32:
-            return [Tile(128, n, 64, 8, stages) for n, stages in product((128, 256), (3, 4))]
+            tall = [Tile(256, 128, 64, 8, 3)] if load >= 256 and card.warp_groups else []
+            return tall + [Tile(128, n, 64, 8, stages) for n, stages in product((128, 256), (3, 4))]
         rows = {min(max(int(load * times), 16), 128) for times in (2, 4)}
         sizes = product(sorted(rows), (64, 128), [(64, 3), (64, 4), (64, 5), (128, 2), (128, 3)])
         return [Tile(m, n, k, 4, stages) for m, n, (k, stages) in sizes]
@@ -167,7 +170,7 @@ def _attention(config: ModelConfig, random: Callable[..., Tensor]) -> Iterator[P
         return partial(attend, q, cache, torch.empty_like(q), sequences, Scoring(head_dim**-0.5))
 
     decodes = [case(*sizes) for sizes in [(1, 1, 512)] * 4 + [(32, 1, 640)] * 2 + [(1, 1, 32_000), (128, 1, 800)]]
-    m = max(power_of_two(group), 16)
+    m = max(power_of_two(group), 8)
     tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64), (2, 4), (3, 5))]
     yield Problem(table_key("decode", group, head_dim), 1, tiles, partial(_call_all, decodes))
     shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
