@@ -99,6 +99,7 @@ def main() -> None:
     vocab_size = config.get("text_config", config)["vocab_size"]
     llm = vllm.LLM(str(given.shape), **SETTINGS | given.settings)
     where = {"vllm": vllm.__version__, "card": torch.cuda.get_device_name(), "shape": given.shape.name}
+    where["kv_cache_tokens"] = llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
     for name in given.workloads:
         runs = [time_run(llm, name, repeat, vocab_size) for repeat in range(WORKLOADS[name].repeats + 1)][1:]
         print(json.dumps({**where, "workload": name, "seconds": statistics.median(runs), "runs": runs}), flush=True)

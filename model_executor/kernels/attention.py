@@ -18,7 +18,7 @@ from model_executor.core.cache_spec import PAGE_SIZE, pages_for
 from model_executor.kernels.backend import Kernel, card_of, constant, let_next_start, prefetch, tl, triton, wait
 from model_executor.kernels.decode_attention import Unrotated, attend_decodes
 from model_executor.kernels.launch import launch
-from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, start_softmax
+from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, row_offsets, start_softmax
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
 from model_executor.kernels.rope import CacheWrite, HeadNorms, Rotation, keeps_columns, rotate
 from model_executor.kernels.tiles import Tile, attention_tile, hopper_attends
@@ -172,12 +172,13 @@ def attend_prompts(
 @triton.jit
 def _prefetch_last_keys(
     keys_ptr: tl.tensor, values_ptr: tl.tensor, pages_ptr: tl.tensor, length: tl.tensor,
-    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, K: tl.constexpr,
+    STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
+    COUNT: tl.constexpr = _PREFETCHED if WINDOW is None else min(WINDOW, _PREFETCHED)
     line = tl.minimum(tl.arange(0, max(K // 64, 1)) * 64, DIM - 1)[None, :]
-    for first in range(tl.maximum(length - _PREFETCHED, 0), length, 256):
+    for first in range(tl.maximum(length - COUNT, 0), length, 256):
         key = tl.minimum(first + tl.arange(0, 256), length - 1)
-        rows = (tl.load(pages_ptr + key // PAGE) * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE
+        rows = row_offsets(tl.load(pages_ptr + key // PAGE), key, PAGE, STRIDE)[:, None]
         prefetch(keys_ptr + (rows + line))
         prefetch(values_ptr + (rows + line))
 
@@ -198,7 +199,7 @@ def _prompt_kernel(
             own_pages_ptr = pages_ptr + tl.load(page_starts_ptr + tl.program_id(1))
             _prefetch_last_keys(
                 keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, own_pages_ptr,
-                tl.load(lengths_ptr + tl.program_id(1)), KV_HEADS * DIM, DIM, PAGE, K,
+                tl.load(lengths_ptr + tl.program_id(1)), KV_HEADS * DIM, DIM, PAGE, WINDOW, K,
             )  # fmt: skip
     wait(OVERLAP)
     value_column = tl.program_id(0) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]

@@ -18,7 +18,7 @@ from model_executor.core.cache_spec import PAGE_SIZE
 from model_executor.kernels.attention_parts import PADDING, count_splits, is_whole, merge_kernel, share_out, store_part
 from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, prefetch, tl, triton, wait
 from model_executor.kernels.launch import launch
-from model_executor.kernels.online_softmax import LOG2_E, Scoring, capped
+from model_executor.kernels.online_softmax import LOG2_E, Scoring, capped, row_offsets
 from model_executor.kernels.prefix_attention import attend_to_prefix
 from model_executor.kernels.rope import HeadNorms, Rotation, joined, load_turned, norm_arguments, normalized
 from model_executor.kernels.tiles import Tile, attention_tile, split_keys_tile
@@ -113,7 +113,7 @@ def _cache_rows(
 ) -> tl.tensor:
     """Where these positions' keys, or values, start: [N, 1]."""
     page = tl.load(pages_ptr + key // PAGE, key < high, 0)
-    return (page.to(tl.int64) * (PAGE * STRIDE) + key % PAGE * STRIDE)[:, None]
+    return row_offsets(page, key, PAGE, STRIDE)[:, None]
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from model_executor.kernels.linear import linear_reference, linear_traced
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
-from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, product_tile
+from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, most_tiles, product_tile
 from model_executor.kernels.unpack import unpacked
 from model_executor.kernels.vector import vector_experts, weight_rows
 
@@ -162,6 +162,10 @@ def _multiply(
     """One of the two products, by the kernel that suits the card, the weights' format and the rows an expert meets."""
     card = card_of(x.device)
     on_hopper = all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights)
+    if on_hopper and kind != NATIVE_FP8 and len(weights) == 1 and _unpacks_in_registers(weights[0], x.dtype):
+        from model_executor.kernels.hopper.packed_product import multiply_packed
+
+        return multiply_packed(x, out, routes, cast(Packed, weights[0]), bias, gated)
     if on_hopper and kind not in (None, NATIVE_FP8) and _pays_to_unpack(weights, x.itemsize, load):
         weights = [unpacked(each, x.dtype) if isinstance(each, Packed) else each for each in weights]
         kind = None
@@ -172,6 +176,12 @@ def _multiply(
     else:
         tile = product_tile(card, x.itemsize, kind, load, *weights[0].shape[1:])
         grouped_product(x, out, routes, weights, bias, gated, kind == NATIVE_FP8, tile)
+
+
+def _unpacks_in_registers(weight: Weight, dtype: torch.dtype) -> bool:
+    if not isinstance(weight, Packed) or dtype != torch.bfloat16:
+        return False
+    return weight.is_fp4 or weight.group is None or (weight.group == 128 and weight.inputs % 128 == 0)
 
 
 def _pays_to_unpack(weights: Sequence[Weight], itemsize: int, load: float) -> bool:
@@ -193,8 +203,7 @@ def grouped_product(
     text = operand(weights[0], halves, tile, native_fp8)
     image = operand(weights[1], halves, tile, native_fp8) if len(weights) > 1 else _NO_BANK
     x, x_scales = rows_to_fp8(x) if native_fp8 else (x, None)
-    # However the visits fall, each expert that has any adds at most one partly filled tile.
-    row_tiles = min(tokens * slots, (tokens * slots + experts * (tile.m - 1)) // tile.m)
+    row_tiles = most_tiles(tokens * slots, experts, tile.m)
     programs = row_tiles * cdiv(max(text.outputs, image.outputs), tile.n // halves)
     if tile.persistent:
         programs = min(programs, card_of(x.device).processors)

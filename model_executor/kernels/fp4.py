@@ -77,6 +77,11 @@ def fp4_values(data: Tensor, scales: Tensor) -> Tensor:
 
 
 @triton.constexpr_function
+def is_fp4(kind: str | None) -> bool:
+    return kind in ("mxfp4", "nvfp4")
+
+
+@triton.constexpr_function
 def row_scales(dtype: tl.dtype, units: int) -> int:
     """How many scales of this type a row has."""
     return units if dtype == tl.uint8 else units + FACTOR_SIZE

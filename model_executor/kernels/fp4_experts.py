@@ -12,7 +12,17 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.activation import Activation, activate, activation_constants
-from model_executor.kernels.backend import cdiv, constant, let_next_start, power_of_two, tl, triton, wait
+from model_executor.kernels.backend import (
+    card_of,
+    cdiv,
+    constant,
+    let_next_start,
+    power_of_two,
+    prefetch,
+    tl,
+    triton,
+    wait,
+)
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.fp4 import UNIT, bfloat16_loss, bfloat16_scales, load_factors, pair_of, row_scales, scaled
 from model_executor.kernels.fragments import multiply_fragments
@@ -20,7 +30,7 @@ from model_executor.kernels.int4_rows import quarters
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed
 from model_executor.kernels.routing import Routes
-from model_executor.kernels.tiles import expert_load, fp4_experts_tile
+from model_executor.kernels.tiles import expert_load, fp4_experts_tile, most_tiles
 
 _UNIT = constant(UNIT)
 _VISITS = constant(8)  # of a program
@@ -52,14 +62,14 @@ def _multiply(
 ) -> None:
     tokens, slots = routes.weights.shape
     experts, rows, inputs = weight.shape
-    tile = fp4_experts_tile(inputs)
-    visits, size = tokens * slots, _VISITS.value
-    groups = min(visits, (visits + experts * (size - 1)) // size)  # at most
+    groups = most_tiles(tokens * slots, experts, _VISITS.value)
+    tile = fp4_experts_tile(card_of(x.device), groups, rows, inputs)
+    columns = tile.n // 2 if gated else tile.n
     launch(
         _fp4_experts_kernel, (cdiv(rows, tile.n), groups), x, weight.data, weight.scales, bias, out,
-        routes.counts, routes.visits, tokens, EXPERTS=experts, EXPERTS_BLOCK=power_of_two(experts),
-        OUTPUTS=out.shape[1], INPUTS=inputs, SLOTS=slots, WARPS=tile.warps,
-        num_warps=tile.warps, **activation_constants(gated),
+        routes.counts, routes.visits, tokens, columns, EXPERTS=experts, EXPERTS_BLOCK=power_of_two(experts),
+        OUTPUTS=out.shape[1], INPUTS=inputs, SLOTS=slots, WARPS=tile.warps, AHEAD=tile.stages - 1,
+        num_warps=tile.warps, num_stages=1, **activation_constants(gated),
     )  # fmt: skip
 
 
@@ -71,21 +81,12 @@ def _words(pointers: tl.tensor, live: tl.tensor, EVICTION: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _load_unit(
-    data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor, unit: tl.tensor, UNITS: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor]:
-    """Its four words and its scales. Past a row's end, both are zero."""
-    words = _words(data_ptr.to(tl.pointer_type(tl.int32)) + (row * UNITS + unit) * 4, unit < UNITS, "evict_first")
-    return words, tl.load(scales_ptr + row * row_scales(scales_ptr.dtype.element_ty, UNITS) + unit, unit < UNITS, 0)
-
-
-@triton.jit
-def _add_unit(sums: tl.tuple, x_ptrs: tl.tensor, live: tl.tensor, upper: tl.tuple, lower: tl.tuple) -> tl.tuple:
-    """The two rows' units are from `_load_unit`."""
+def _add_unit(sums: tl.tuple, inputs: tl.tuple, upper: tl.tuple, lower: tl.tuple) -> tl.tuple:
+    """One unit from `_load_inputs`, and the two rows' from `_load_rows`."""
     upper_words, lower_words = upper[0], lower[0]
     upper_scales, lower_scales = bfloat16_scales(upper[1]), bfloat16_scales(lower[1])
     for index in tl.static_range(4):
-        x = _words(x_ptrs + 4 * index, live, "")
+        x = inputs[index]
         for word in tl.static_range(0, 4, 2):
             pairs = (
                 scaled(pair_of(upper_words[word], index), upper_scales[index // 2]),
@@ -105,13 +106,15 @@ def _added_up(sums: tl.tuple, WARPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def _finished(
-    sums: tl.tensor, scales_ptr: tl.tensor, bias_ptr: tl.tensor, row: tl.tensor, INPUTS: tl.constexpr
-) -> tl.tensor:
-    product = sums * (load_factors(scales_ptr, row, INPUTS) * bfloat16_loss(scales_ptr.dtype.element_ty))
-    if bias_ptr is not None:
-        product += tl.load(bias_ptr + row).to(tl.float32)
-    return product
+def _terms(
+    scales_ptr: tl.tensor, bias_ptr: tl.tensor, row: tl.tensor, INPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What these rows' sums are multiplied by, and what is then added."""
+    factor = load_factors(scales_ptr, row, INPUTS) * bfloat16_loss(scales_ptr.dtype.element_ty)
+    if bias_ptr is None:
+        return factor, 0.0
+    else:
+        return factor, tl.load(bias_ptr + row).to(tl.float32)
 
 
 @triton.jit
@@ -138,15 +141,63 @@ def _find_visits(
     return packed & 0xFFF, (tl.program_id(1) - (packed >> 12)) * _VISITS
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _load_rows(
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor, unit: tl.tensor, wanted: tl.tensor,
+    UNITS: tl.constexpr, AT_ONCE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For each of a lane's units, its four words and its scales. Past the `wanted` units, both are zero."""
+    words_ptrs = data_ptr.to(tl.pointer_type(tl.int32)) + (row * UNITS + unit) * 4
+    scales_ptrs = scales_ptr + row * row_scales(scales_ptr.dtype.element_ty, UNITS) + unit
+    units = ()  # type: tuple
+    for start in tl.static_range(0, UNITS, AT_ONCE):
+        inside = start + unit < wanted
+        units = units + (
+            (_words(words_ptrs + 4 * start, inside, "evict_first"), tl.load(scales_ptrs + start, inside, 0)),
+        )
+    return units
+
+
+@triton.jit
+def _load_inputs(
+    x_ptrs: tl.tensor, unit: tl.tensor, live: tl.tensor, UNITS: tl.constexpr, AT_ONCE: tl.constexpr
+) -> tl.tuple:
+    """For each of a lane's units, four times four words."""
+    units = ()  # type: tuple
+    for start in tl.static_range(0, UNITS, AT_ONCE):
+        words = ()  # type: tuple
+        for index in tl.static_range(4):
+            words = words + (_words(x_ptrs + (start + unit) * 16 + 4 * index, live & (start + unit < UNITS), ""),)
+        units = units + (words,)
+    return units
+
+
+@triton.jit
+def _prefetch_rows(
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    row: tl.tensor,
+    lane: tl.tensor,
+    UNITS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """So many lanes share a row. A line has eight units' words, or the scales of at least 64."""
+    for start in tl.static_range(0, UNITS, 8 * LANES):
+        prefetch(data_ptr + (row * UNITS + tl.minimum(start + 8 * lane, UNITS - 1)) * 16)
+    prefetch(scales_ptr + row * row_scales(scales_ptr.dtype.element_ty, UNITS) + tl.minimum(64 * lane, UNITS - 1))
+
+
+@triton.jit(do_not_specialize=["tokens", "columns"])
 def _fp4_experts_kernel(
     x_ptr: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
-    counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SLOTS: tl.constexpr, WARPS: tl.constexpr,
+    counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor, columns: tl.tensor,
+    EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SLOTS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
     FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """16 weight rows of one expert, against up to eight of its visits."""
+    """So many output `columns` of one expert, for up to eight of its visits. A turn takes 16 weight rows."""
     GATED: tl.constexpr = FUNCTION is not None
+    TURN: tl.constexpr = 8 if GATED else 16  # columns
     UNITS: tl.constexpr = INPUTS // _UNIT
     AT_ONCE: tl.constexpr = 4 * WARPS  # units
     wait(OVERLAP)
@@ -156,33 +207,46 @@ def _fp4_experts_kernel(
         return
     left = tl.load(counts_ptr + expert) - done
     visits_ptr += expert * tokens + done
-    first = tl.program_id(0) * (8 if GATED else 16)
+    low = tl.program_id(0) * columns
+    high = tl.minimum(low + columns, OUTPUTS)
 
     thread = tl.arange(0, 32 * WARPS)[:, None]
     place, unit = thread % 32 // 4, thread // 32 * 4 + thread % 4
     visit = tl.load(visits_ptr + place, place < left, 0)
-    upper, lower = _rows_of(expert, first + place, OUTPUTS, GATED)
-    uppers, lowers = (), ()  # type: tuple, tuple
-    for start in tl.static_range(0, UNITS, AT_ONCE):
-        uppers = uppers + (_load_unit(data_ptr, scales_ptr, upper, start + unit, UNITS),)
-        lowers = lowers + (_load_unit(data_ptr, scales_ptr, lower, start + unit, UNITS),)
-    x_ptrs = x_ptr.to(tl.pointer_type(tl.int32)) + (visit // SLOTS if GATED else visit) * (INPUTS // 2) + unit * 16
-    tl.debug_barrier()  # Without it, the compiler would put each load off until it is needed.
+    upper, lower = _rows_of(expert, low + place, OUTPUTS, GATED)
+    uppers = _load_rows(data_ptr, scales_ptr, upper, unit, UNITS, UNITS, AT_ONCE)
+    lowers = _load_rows(data_ptr, scales_ptr, lower, unit, UNITS, UNITS, AT_ONCE)
+    x_ptrs = x_ptr.to(tl.pointer_type(tl.int32)) + (visit // SLOTS if GATED else visit) * (INPUTS // 2)
+    inputs = _load_inputs(x_ptrs, unit, place < left, UNITS, AT_ONCE)
+    member = tl.arange(0, _VISITS)[None, :]
+    out_ptrs = out_ptr + tl.load(visits_ptr + member, member < left, 0) * OUTPUTS
 
-    zero = tl.zeros(thread.shape, tl.float32)
-    sums = (zero, zero, zero, zero)
-    for start in tl.static_range(0, UNITS, AT_ONCE):
-        live = (place < left) & (start + unit < UNITS)
-        sums = _add_unit(sums, x_ptrs + start * 16, live, uppers[start // AT_ONCE], lowers[start // AT_ONCE])
+    for first in range(low, high, TURN):
+        if OVERLAP and AHEAD:
+            if first + AHEAD * TURN < high:
+                later = _rows_of(expert, first + AHEAD * TURN + place, OUTPUTS, GATED)
+                _prefetch_rows(
+                    data_ptr, scales_ptr, tl.where(unit % 2 == 0, later[0], later[1]), unit // 2, UNITS, 2 * WARPS
+                )
+        zero = tl.zeros(thread.shape, tl.float32)
+        sums = (zero, zero, zero, zero)
+        for index in tl.static_range(len(inputs)):
+            sums = _add_unit(sums, inputs[index], uppers[index], lowers[index])
 
-    column, member = first + tl.arange(0, 8)[:, None], tl.arange(0, _VISITS)[None, :]
-    out_ptrs = out_ptr + tl.load(visits_ptr + member, member < left, 0) * OUTPUTS + column
-    upper_sums, lower_sums = _added_up(sums, WARPS)
-    upper_row, lower_row = _rows_of(expert, column, OUTPUTS, GATED)
-    product = _finished(upper_sums, scales_ptr, bias_ptr, upper_row, INPUTS)
-    other = _finished(lower_sums, scales_ptr, bias_ptr, lower_row, INPUTS)
-    if GATED:
-        product = activate(product, other, (FUNCTION, ALPHA, LIMIT, UP_OFFSET), tl.sigmoid)
-    else:
-        tl.store(out_ptrs + 8, other, (column + 8 < OUTPUTS) & (member < left))
-    tl.store(out_ptrs, product, (column < OUTPUTS) & (member < left))
+        column = first + tl.arange(0, 8)[:, None]
+        upper_row, lower_row = _rows_of(expert, column, OUTPUTS, GATED)
+        upper_terms = _terms(scales_ptr, bias_ptr, upper_row, INPUTS)
+        lower_terms = _terms(scales_ptr, bias_ptr, lower_row, INPUTS)
+        wanted = tl.where(first + TURN < high, UNITS, 0)
+        upper, lower = _rows_of(expert, first + TURN + place, OUTPUTS, GATED)
+        uppers = _load_rows(data_ptr, scales_ptr, upper, unit, wanted, UNITS, AT_ONCE)
+        lowers = _load_rows(data_ptr, scales_ptr, lower, unit, wanted, UNITS, AT_ONCE)
+
+        upper_sums, lower_sums = _added_up(sums, WARPS)
+        product = upper_sums * upper_terms[0] + upper_terms[1]
+        other = lower_sums * lower_terms[0] + lower_terms[1]
+        if GATED:
+            product = activate(product, other, (FUNCTION, ALPHA, LIMIT, UP_OFFSET), tl.sigmoid)
+        else:
+            tl.store(out_ptrs + column + 8, other, (column + 8 < OUTPUTS) & (member < left))
+        tl.store(out_ptrs + column, product, (column < OUTPUTS) & (member < left))

@@ -21,6 +21,15 @@ class Scoring(NamedTuple):
 
 
 @triton.jit
+def row_offsets(page: tl.tensor, position: tl.tensor, PAGE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where these positions' rows start in the cache.
+
+    Triton 3.6 takes `page * PAGE + position % PAGE` for a multiple of PAGE, and so every row for an aligned one.
+    """
+    return page.to(tl.int64) * (PAGE * WIDTH) + position % PAGE * WIDTH
+
+
+@triton.jit
 def start_softmax(sinks_ptr: tl.tensor, head: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weighted sum, the top score and the mass before any key. A sink counts as a key without a value."""
     top = tl.full(head.shape, -float("inf"), tl.float32)
@@ -66,7 +75,7 @@ def accumulate(
             page = tl.load(pages_ptr + key // PAGE)
         if WINDOW is not None:
             live = live & (key >= oldest)[:, None]  # So may those behind the window.
-        rows = (page * PAGE + key % PAGE).to(tl.int64)[:, None] * STRIDE
+        rows = row_offsets(page, key, PAGE, STRIDE)[:, None]
         keys = tl.load(keys_ptr + (rows + column), live & (column < DIM), 0.0)
         score = capped(tl.dot(q, keys.to(q.dtype).T, input_precision="ieee"), scale, CAP)
         if EDGE:

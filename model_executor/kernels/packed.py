@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model_executor.kernels import fp4
 from model_executor.kernels.backend import tl, triton
-from model_executor.kernels.fp4 import dot_fp4, finish_fp4, load_fp4
+from model_executor.kernels.fp4 import dot_fp4, finish_fp4, is_fp4, load_fp4
 
 FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.uint8: "int4"}
 _FOUR_BIT_FLOATS = {torch.uint8: "mxfp4", torch.int16: "nvfp4"}  # by the dtype of the scales
@@ -203,7 +203,7 @@ def packed_product(
 
     The weights are the left operand, because that one may stay in the registers where it was unpacked.
     """
-    FP4: tl.constexpr = FORMAT == "mxfp4" or FORMAT == "nvfp4"
+    FP4: tl.constexpr = is_fp4(FORMAT)
     K: tl.constexpr = 128 if GROUP is None or FP4 else GROUP
     STEPS: tl.constexpr = (INPUTS + K - 1) // K
     DTYPE: tl.constexpr = x_ptrs.dtype.element_ty

@@ -57,6 +57,11 @@ def expert_load(rows: int, slots: int, experts: int) -> float:
     return 2.0 ** math.ceil(math.log2(power_of_two(rows) * slots / experts))
 
 
+def most_tiles(visits: int, experts: int, rows: int) -> int:
+    """Of so many rows. However the visits fall, each expert that has any adds at most one partly filled tile."""
+    return min(visits, (visits + experts * (rows - 1)) // rows)
+
+
 def table_key(operation: str, *shape: int) -> str:
     return f"{operation} {'x'.join(map(str, shape))}"
 
@@ -115,10 +120,11 @@ def four_bit_vector_tile(kind: str, inputs: int, at_least: int = 2) -> Tile:
 
 
 @cache
-def fp4_experts_tile(inputs: int) -> Tile:
-    """16 weight rows against eight visits. A warp takes 128 inputs at a time, and holds up to eight such steps."""
-    warps = power_of_two(cdiv(inputs, 8 * 128))
-    return Tile(8, 16, 128 * warps, warps, 1)
+def fp4_experts_tile(card: Card, groups: int, outputs: int, inputs: int) -> Tile:
+    """For `groups` of eight visits. A warp takes 128 inputs at a time, and holds up to four such steps."""
+    warps = power_of_two(cdiv(inputs, 4 * 128))
+    turns = min(max(groups * outputs // (16 * 8 * card.processors), 2), 12)
+    return Tile(8, 16 * turns, 128 * warps, warps, stages=3)
 
 
 @cache

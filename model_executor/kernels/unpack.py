@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.backend import cdiv, let_next_start, tl, triton, wait
-from model_executor.kernels.fp4 import load_factors, load_fp4, unpack_fp4
+from model_executor.kernels.fp4 import is_fp4, load_factors, load_fp4, unpack_fp4
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed, storage, unpack_bytes, unpack_pairs
 
@@ -29,7 +29,7 @@ def _unpack_kernel(
     ROWS: tl.constexpr, INPUTS: tl.constexpr, SIZE: tl.constexpr, N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """SIZE inputs of N rows: one group, except in four-bit floats."""
-    FP4: tl.constexpr = FORMAT == "mxfp4" or FORMAT == "nvfp4"
+    FP4: tl.constexpr = is_fp4(FORMAT)
     GROUPS: tl.constexpr = (INPUTS + SIZE - 1) // SIZE
     group = tl.program_id(0) % GROUPS
     rows = tl.minimum(tl.program_id(0) // GROUPS * N + tl.arange(0, N), ROWS - 1).to(tl.int64)

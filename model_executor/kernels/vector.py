@@ -12,6 +12,7 @@ from torch import Tensor
 from model_executor.kernels.activation import Activation, activate_halves, activation_constants
 from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.bank import Bank
+from model_executor.kernels.fp4 import is_fp4
 from model_executor.kernels.fp4_rows import dot_fp4_rows
 from model_executor.kernels.fragments import diagonal, multiply_fragments
 from model_executor.kernels.int4_rows import dot_int4_rows, quarters
@@ -175,7 +176,7 @@ def _dot_any_rows(
             product = _dot_on_tensor_cores(own_ptrs, data_ptr + row * INPUTS, INPUTS, K, OVERLAP)
         else:
             product = dot_rows(own_ptrs, data_ptr + row * INPUTS, INPUTS, K, OVERLAP)
-    elif FORMAT == "mxfp4" or FORMAT == "nvfp4":
+    elif is_fp4(FORMAT):
         product = dot_fp4_rows(x_ptrs, data_ptr, scales_ptr, row, INPUTS, K, OVERLAP)
     elif FORMAT == "int4":
         product = dot_int4_rows(x_ptrs, data_ptr, scales_ptr, row, GROUP, INPUTS, K, OVERLAP)

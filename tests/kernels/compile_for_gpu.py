@@ -53,6 +53,7 @@ from model_executor.kernels.activation import SILU, Activation
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.hopper import attention as hopper_attention
 from model_executor.kernels.hopper import int4 as hopper_int4
+from model_executor.kernels.hopper import packed_product as hopper_packed
 from model_executor.kernels.hopper import product as hopper_product
 from model_executor.kernels.latent import store
 from model_executor.kernels.launch import compiling_in_parallel
@@ -382,6 +383,7 @@ def compiled_kernels():
         vector,
         hopper_attention,
         hopper_int4,
+        hopper_packed,
         hopper_product,
     ):
         for name, function in vars(module).items():

@@ -86,7 +86,7 @@ def test_a_row_that_starts_between_two_words(on):
 
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
 def test_experts_of_four_bit_floats(on, kind):
-    """Expert 0 has more visits than one program takes, and expert 2 has none."""
+    """Expert 0 has more visits than one program takes, and expert 2 has none. A program takes several turns."""
     if on.device == "cpu" and kind == "nvfp4":
         pytest.skip("its scales take a further instruction")
     sizes = [(1056, 32)] if on.device == "cpu" else [(416, 32), (2880, 2880), (4096, 1568)]

@@ -173,6 +173,16 @@ def test_mxfp4_experts_at_gpt_osss_size(on):
     check_experts(on, ["mxfp4"], 2880, (2880,), 30, 2, (1, 32, 256, 4096, 8192))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("kind", ["int8", "int8/128", "int4/128", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("sizes", [(1152, 640), (1088, 544), (256, 128)], ids=str)
+def test_experts_that_meet_many_rows(on, kind, sizes):
+    """The last tiles of rows and of columns are partly empty, and the smallest matrix takes only two steps."""
+    hidden, width = sizes
+    check_experts(on, [kind], hidden, (width,), 6, 2, (200, 777))
+
+
 @pytest.mark.slow
 def test_nvfp4_experts(on):
     check_experts(on, ["nvfp4"], 40, (24,), 3, 1, (1, 9))

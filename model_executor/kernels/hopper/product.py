@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -14,45 +13,36 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from model_executor.kernels.activation import Activation, activate, activation_constants
+from model_executor.kernels.activation import Activation, activation_constants
 from model_executor.kernels.backend import card_of, let_next_start, wait
+from model_executor.kernels.hopper.product_parts import (
+    K,
+    N,
+    activate_sums,
+    load_tiles,
+    new_rings,
+    quick_sigmoid,
+    routing_of,
+    row_blocks,
+    weight_blocks,
+)
 from model_executor.kernels.hopper.rings import (
     REGISTERS,
     ROWS,
-    THREADS,
-    WORKERS,
-    claim,
-    copy_block,
-    copy_rows,
     field,
-    full_once_copied,
-    new_orders,
-    new_ring,
     next_order,
-    operand_layout,
     product_layout,
     release,
     row_layout,
-    send_order,
     take,
 )
-from model_executor.kernels.hopper.tickets import hand_in, next_ticket, ticket_counter
+from model_executor.kernels.hopper.tickets import ticket_counter
 from model_executor.kernels.launch import launch
 from model_executor.kernels.routing import Routes
 
-N, K, STAGES = gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
-_BAND = gl.constexpr(8)  # row tiles
+_STAGES = gl.constexpr(4)
 _PIECE = gl.constexpr(32)  # columns that a worker stores at a time
-_LOG2_E = gl.constexpr(math.log2(math.e))
-_ROWS_LAYOUT, _WEIGHTS_LAYOUT = operand_layout(2), operand_layout(3)
-_activate = gluon.jit(activate.fn)
-
-
-class _Blocks(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """The checks take as long as a launch, and the driver makes them again."""
 
 
 def multiply(
@@ -66,31 +56,17 @@ def multiply(
     if x.data_ptr() % 16:
         x = x.clone()
     halves = 2 if gated else 1
-    text = _weight_blocks(weights[0], halves)
-    image = _weight_blocks(weights[1], halves) if len(weights) > 1 else None
-    if routes is None:
-        counts = visits = None
-        tokens, slots = x.shape[0], 1
-    else:
-        counts, visits = routes.counts, routes.visits
-        tokens, slots = routes.weights.shape
+    text = weight_blocks(weights[0], halves)
+    image = weight_blocks(weights[1], halves) if len(weights) > 1 else None
+    counts, visits, tokens, slots = routing_of(x, routes)
     gather = gated is not None and routes is not None
-    rows = x if gather else _Blocks(x, x.shape, x.stride(), [WORKERS.value * ROWS.value, K.value], _ROWS_LAYOUT)
+    rows = x if gather else row_blocks(x)
     launch(
         _product_kernel, (card_of(x.device).processors,), out, rows, text, image, bias,
         ticket_counter(x.device), counts, visits, tokens,
         GATHER=gather, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), SLOTS=slots, INVARIANT=invariant,
         **activation_constants(gated),
     )  # fmt: skip
-
-
-def _weight_blocks(bank: Tensor, halves: int) -> _Blocks:
-    """Each half of each expert is a matrix, and a block takes the same rows of both halves."""
-    *_, rows, inputs = bank.shape
-    outputs = rows // halves
-    shape = [bank.numel() // (outputs * inputs), outputs, inputs]
-    block = [halves, N.value // halves, K.value]
-    return _Blocks(bank, shape, [outputs * inputs, inputs, 1], block, _WEIGHTS_LAYOUT)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -101,10 +77,7 @@ def _product_kernel(
     GATHER: gl.constexpr, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr, SLOTS: gl.constexpr,
     INVARIANT: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    HALVES: gl.constexpr = text.block_shape[0]
-    x_blocks = gl.allocate_shared_memory(text.dtype, [STAGES, WORKERS * ROWS, K], operand_layout(2))
-    blocks = gl.allocate_shared_memory(text.dtype, [STAGES, HALVES, N // HALVES, K], text.layout)
-    rings = new_orders(), new_ring(STAGES, 1 + THREADS if GATHER else 1), x_blocks, blocks
+    rings = new_rings(text, text.dtype, _STAGES, GATHER)
     wait(OVERLAP)
     let_next_start(OVERLAP)
     gl.warp_specialize([
@@ -112,51 +85,8 @@ def _product_kernel(
                  FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
         (_work, (rings, out_ptr, bias_ptr, visits_ptr, tokens, 1, OUT_STRIDE, INVARIANT,
                  FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
-        (_load, (rings, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS)),
+        (load_tiles, (rings, x, text, image, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS, 1)),
     ], [4, 4], REGISTERS)  # fmt: skip
-
-
-@gluon.jit
-def _load(
-    rings: gl.tuple, x: gl.tensor, text: gl.tensor, image: gl.tensor,
-    tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
-    GATHER: gl.constexpr, X_STRIDE: gl.constexpr, SLOTS: gl.constexpr,
-) -> None:  # fmt: skip
-    orders, ring, x_blocks, blocks = rings
-    HALVES: gl.constexpr = blocks.shape[1]
-    layout: gl.constexpr = row_layout(1, K)
-    row, column = gl.arange(0, WORKERS * ROWS, gl.SliceLayout(1, layout)), gl.arange(0, K, gl.SliceLayout(0, layout))
-    ticket, expert, sent, turn, tiles_before, rows_before = gl.program_id(0), gl.to_tensor(0), 0, 0, 0, 0
-    for BANK in gl.static_range(1 if image is None else 2):
-        bank = image if BANK else text
-        column_tiles, steps = gl.cdiv(bank.shape[1], N // HALVES), bank.shape[2] // K
-        for matrix in range(0, bank.shape[0], HALVES):
-            count = tokens if counts_ptr is None else gl.load(counts_ptr + expert)
-            row_tiles = gl.cdiv(count, WORKERS * ROWS)
-            while ticket < tiles_before + row_tiles * column_tiles:
-                # Tiles go column by column through bands of rows, so those that run together share both in L2.
-                band = (ticket - tiles_before) // (_BAND * column_tiles) * _BAND
-                within, height = ticket - tiles_before - band * column_tiles, gl.minimum(row_tiles - band, _BAND)
-                done, column_tile = (band + within % height) * WORKERS * ROWS, within // height
-                send_order(orders, sent, (steps, expert, done, count, rows_before, column_tile))
-                if GATHER:
-                    live = done + row < count
-                    visit = gl.load(visits_ptr + expert.to(gl.int64) * tokens + done + row, live, 0)
-                    pointers = x + (visit // SLOTS).to(gl.int64)[:, None] * X_STRIDE + column[None, :]
-                for step in range(steps):
-                    stage = claim(ring, turn + step)
-                    full = ring[0].index(stage)
-                    if GATHER:
-                        copy_rows(x_blocks.index(stage), pointers + step * K, live[:, None])
-                        full_once_copied(ring, stage)
-                    mbarrier.expect(full, 2 * K * (N if GATHER else N + WORKERS * ROWS))
-                    copy_block(bank, [matrix, column_tile * (N // HALVES), step * K], full, blocks.index(stage))
-                    if not GATHER:
-                        copy_block(x, [rows_before + done, step * K], full, x_blocks.index(stage))
-                ticket, sent, turn = next_ticket(tickets_ptr), sent + 1, turn + steps
-            expert, tiles_before, rows_before = expert + 1, tiles_before + row_tiles * column_tiles, rows_before + count
-    send_order(orders, sent, (0,))  # no steps: the end
-    hand_in(tickets_ptr, ticket, tiles_before)
 
 
 @gluon.jit
@@ -174,12 +104,6 @@ def _pieces(values: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def _sigmoid(x: gl.tensor) -> gl.tensor:
-    divisor = 1 + gl.exp2(x * -_LOG2_E)  # At least 1, so it needs none of a full division's rescaling.
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], gl.float32, True, 1)
-
-
-@gluon.jit
 def _tritons_sigmoid(x: gl.tensor) -> gl.tensor:
     return 1 / (1 + gl.exp(-x))
 
@@ -189,9 +113,9 @@ def _result(total: gl.tensor, blocks: gl.tensor, activation: gl.tuple, INVARIANT
     if blocks.shape[1] == 2:
         gate, up = _halves(total)
         if INVARIANT:
-            total = _activate(gate, up, activation, _tritons_sigmoid)
+            total = activate_sums(gate, up, activation, _tritons_sigmoid)
         else:
-            total = _activate(gate, up, activation, _sigmoid)
+            total = activate_sums(gate, up, activation, quick_sigmoid)
     return total.to(blocks.dtype)
 
 

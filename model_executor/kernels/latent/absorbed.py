@@ -23,9 +23,9 @@ from model_executor.kernels.backend import (
     wait,
 )
 from model_executor.kernels.latent.by_head import multiply_heads
-from model_executor.kernels.latent.operands import Expansion, latent_prefix_tile, latent_tile, padded, row_offsets
+from model_executor.kernels.latent.operands import Expansion, latent_prefix_tile, latent_tile, padded
 from model_executor.kernels.launch import launch
-from model_executor.kernels.online_softmax import LOG2_E
+from model_executor.kernels.online_softmax import LOG2_E, row_offsets
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
 from model_executor.kernels.rope import Rotation
 from model_executor.kernels.tiles import Tile

@@ -15,10 +15,10 @@ from model_executor.core.batch import LayerCache, Sequences
 from model_executor.core.cache_spec import PAGE_SIZE, pages_for
 from model_executor.kernels.attention import paged_attention
 from model_executor.kernels.backend import cdiv, let_next_start, tl, triton, wait
-from model_executor.kernels.latent.operands import Expansion, expansion_tile, padded, row_offsets
+from model_executor.kernels.latent.operands import Expansion, expansion_tile, padded
 from model_executor.kernels.latent.turning import turn_rows
 from model_executor.kernels.launch import is_compiling, launch
-from model_executor.kernels.online_softmax import Scoring
+from model_executor.kernels.online_softmax import Scoring, row_offsets
 from model_executor.kernels.rope import Rotation
 from model_executor.kernels.tiles import Tile
 

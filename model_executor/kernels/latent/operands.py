@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model_executor.kernels.backend import Card, power_of_two, tl, triton
+from model_executor.kernels.backend import Card, power_of_two
 from model_executor.kernels.tiles import Tile
 
 
@@ -38,15 +38,6 @@ class Expansion(NamedTuple):
 def padded(size: int) -> int:
     """As an axis of a Triton product."""
     return max(power_of_two(size), 16)
-
-
-@triton.jit
-def row_offsets(page: tl.tensor, position: tl.tensor, PAGE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where these positions' rows start in the cache.
-
-    Triton 3.6 takes `page * PAGE + position % PAGE` for a multiple of PAGE, and so every row for an aligned one.
-    """
-    return page.to(tl.int64) * (PAGE * WIDTH) + position % PAGE * WIDTH
 
 
 @cache
