@@ -21,7 +21,7 @@ from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, accumulate, row_offsets, start_softmax
 from model_executor.kernels.prompt_tiles import count_tiles, find_tile
 from model_executor.kernels.rope import CacheWrite, HeadNorms, Rotation, keeps_columns, rotate
-from model_executor.kernels.tiles import Tile, attention_tile, hopper_attends
+from model_executor.kernels.tiles import Tile, attention_stores, attention_tile, hopper_attends
 
 _QUERY_CHUNK = 512  # bounds the twin's mask, which is queries by keys
 _PREFETCHED = constant(1024)  # keys and values of a decoding row, with `batch_invariant`
@@ -126,9 +126,10 @@ def store_and_attend_triton(
     qkv: Tensor, heads: int, rotation: Rotation | None, norms: HeadNorms | None,
     cache: LayerCache, sequences: Sequences, scoring: Scoring,
 ) -> Tensor:  # fmt: skip
-    """When every sequence has one row, the attention kernel does it all."""
-    all_decode = sequences.decodes == sequences.lengths.shape[0]
-    if not all_decode or sequences.shared is not None or not keeps_columns(rotation, qkv.shape[2]):
+    """When every sequence has one row, and they are not too many, the attention kernel does it all."""
+    count = sequences.lengths.shape[0]
+    few = sequences.decodes == count and attention_stores(card_of(qkv.device), count * cache.tensors[0].shape[1])
+    if not few or sequences.shared is not None or not keeps_columns(rotation, qkv.shape[2]):
         return store_then_attend(qkv, heads, rotation, norms, cache, sequences, scoring)
     q = qkv[:, :heads]
     out = q.new_empty(q.shape)

@@ -22,7 +22,15 @@ from model_executor.kernels.linear import linear_reference, linear_traced
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import Operand, launch_format, operand, rows_to_fp8, tile_product
 from model_executor.kernels.routing import Routes
-from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, most_tiles, product_tile
+from model_executor.kernels.tiles import (
+    NATIVE_FP8,
+    Tile,
+    expert_load,
+    hopper_multiplies,
+    hopper_multiplies_packed,
+    most_tiles,
+    product_tile,
+)
 from model_executor.kernels.unpack import unpacked
 from model_executor.kernels.vector import vector_experts, weight_rows
 
@@ -161,11 +169,12 @@ def _multiply(
 ) -> None:  # fmt: skip
     """One of the two products, by the kernel that suits the card, the weights' format and the rows an expert meets."""
     card = card_of(x.device)
-    on_hopper = all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights)
-    if on_hopper and kind != NATIVE_FP8 and len(weights) == 1 and _unpacks_in_registers(weights[0], x.dtype):
+    if kind != NATIVE_FP8 and len(weights) == 1 and _unpacks_in_registers(x, weights[0], load):
         from model_executor.kernels.hopper.packed_product import multiply_packed
 
-        return multiply_packed(x, out, routes, cast(Packed, weights[0]), bias, gated)
+        multiply_packed(x, out, routes, cast(Packed, weights[0]), bias, gated)
+        return
+    on_hopper = all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights)
     if on_hopper and kind not in (None, NATIVE_FP8) and _pays_to_unpack(weights, x.itemsize, load):
         weights = [unpacked(each, x.dtype) if isinstance(each, Packed) else each for each in weights]
         kind = None
@@ -178,10 +187,11 @@ def _multiply(
         grouped_product(x, out, routes, weights, bias, gated, kind == NATIVE_FP8, tile)
 
 
-def _unpacks_in_registers(weight: Weight, dtype: torch.dtype) -> bool:
-    if not isinstance(weight, Packed) or dtype != torch.bfloat16:
+def _unpacks_in_registers(x: Tensor, weight: Weight, load: float) -> bool:
+    if not isinstance(weight, Packed) or x.dtype != torch.bfloat16:
         return False
-    return weight.is_fp4 or weight.group is None or (weight.group == 128 and weight.inputs % 128 == 0)
+    whole_steps = weight.is_fp4 or weight.group is None or (weight.group == 128 and weight.inputs % 128 == 0)
+    return whole_steps and hopper_multiplies_packed(card_of(x.device), load, *weight.shape[1:])
 
 
 def _pays_to_unpack(weights: Sequence[Weight], itemsize: int, load: float) -> bool:

@@ -13,12 +13,10 @@ from torch import Tensor
 
 from model_executor.kernels.activation import Activation, activate, activation_constants
 from model_executor.kernels.backend import (
-    card_of,
     cdiv,
     constant,
     let_next_start,
     power_of_two,
-    prefetch,
     tl,
     triton,
     wait,
@@ -35,7 +33,7 @@ from model_executor.kernels.tiles import expert_load, fp4_experts_tile, most_til
 _UNIT = constant(UNIT)
 _VISITS = constant(8)  # of a program
 _MOST_LOAD = 4  # With more, so many experts need a second program that the tiled kernel is faster.
-_MOST_INPUTS = 8192  # that a program's registers hold
+_MOST_INPUTS = 3072  # that four warps' registers hold. With eight, the tiled kernel is faster.
 
 
 def suits_fp4_experts(x: Tensor, routes: Routes, bank: Bank) -> bool:
@@ -63,13 +61,13 @@ def _multiply(
     tokens, slots = routes.weights.shape
     experts, rows, inputs = weight.shape
     groups = most_tiles(tokens * slots, experts, _VISITS.value)
-    tile = fp4_experts_tile(card_of(x.device), groups, rows, inputs)
+    tile = fp4_experts_tile(inputs)
     columns = tile.n // 2 if gated else tile.n
     launch(
         _fp4_experts_kernel, (cdiv(rows, tile.n), groups), x, weight.data, weight.scales, bias, out,
         routes.counts, routes.visits, tokens, columns, EXPERTS=experts, EXPERTS_BLOCK=power_of_two(experts),
-        OUTPUTS=out.shape[1], INPUTS=inputs, SLOTS=slots, WARPS=tile.warps, AHEAD=tile.stages - 1,
-        num_warps=tile.warps, num_stages=1, **activation_constants(gated),
+        OUTPUTS=out.shape[1], INPUTS=inputs, SLOTS=slots, WARPS=tile.warps,
+        num_warps=tile.warps, num_stages=tile.stages, **activation_constants(gated),
     )  # fmt: skip
 
 
@@ -172,27 +170,12 @@ def _load_inputs(
     return units
 
 
-@triton.jit
-def _prefetch_rows(
-    data_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    row: tl.tensor,
-    lane: tl.tensor,
-    UNITS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """So many lanes share a row. A line has eight units' words, or the scales of at least 64."""
-    for start in tl.static_range(0, UNITS, 8 * LANES):
-        prefetch(data_ptr + (row * UNITS + tl.minimum(start + 8 * lane, UNITS - 1)) * 16)
-    prefetch(scales_ptr + row * row_scales(scales_ptr.dtype.element_ty, UNITS) + tl.minimum(64 * lane, UNITS - 1))
-
-
 @triton.jit(do_not_specialize=["tokens", "columns"])
 def _fp4_experts_kernel(
     x_ptr: tl.tensor, data_ptr: tl.tensor, scales_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
     counts_ptr: tl.tensor, visits_ptr: tl.tensor, tokens: tl.tensor, columns: tl.tensor,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SLOTS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SLOTS: tl.constexpr, WARPS: tl.constexpr,
     FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """So many output `columns` of one expert, for up to eight of its visits. A turn takes 16 weight rows."""
@@ -222,12 +205,6 @@ def _fp4_experts_kernel(
     out_ptrs = out_ptr + tl.load(visits_ptr + member, member < left, 0) * OUTPUTS
 
     for first in range(low, high, TURN):
-        if OVERLAP and AHEAD:
-            if first + AHEAD * TURN < high:
-                later = _rows_of(expert, first + AHEAD * TURN + place, OUTPUTS, GATED)
-                _prefetch_rows(
-                    data_ptr, scales_ptr, tl.where(unit % 2 == 0, later[0], later[1]), unit // 2, UNITS, 2 * WARPS
-                )
         zero = tl.zeros(thread.shape, tl.float32)
         sums = (zero, zero, zero, zero)
         for index in tl.static_range(len(inputs)):

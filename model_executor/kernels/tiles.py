@@ -73,8 +73,17 @@ def hopper_attends(card: Card, itemsize: int, head_dim: int) -> bool:
 
 def hopper_multiplies(card: Card, itemsize: int, load: float, outputs: int, inputs: int) -> bool:
     """Whether `kernels.hopper` takes plain matrices that each meet `load` rows. Its tiles are fixed."""
-    fills_tiles = outputs % 256 == 0 or (outputs % 64 == 0 and outputs > 1024)  # The last may be partly empty.
-    return card.warp_groups and itemsize == 2 and load >= 128 and fills_tiles and inputs % 64 == 0
+    return card.warp_groups and itemsize == 2 and load >= 128 and _fills_hopper_tiles(outputs, inputs)
+
+
+def hopper_multiplies_packed(card: Card, load: float, outputs: int, inputs: int) -> bool:
+    """The same for quantised experts."""
+    return card.warp_groups and load >= 32 and _fills_hopper_tiles(outputs, inputs)
+
+
+def _fills_hopper_tiles(outputs: int, inputs: int) -> bool:
+    """Of a large matrix, the last may be partly empty."""
+    return inputs % 64 == 0 and (outputs % 256 == 0 or (outputs % 64 == 0 and outputs > 1024))
 
 
 def hopper_unpacks(card: Card, itemsize: int, rows: int, group: int | None, outputs: int, inputs: int) -> bool:
@@ -82,10 +91,18 @@ def hopper_unpacks(card: Card, itemsize: int, rows: int, group: int | None, outp
     return card.warp_groups and itemsize == 2 and rows <= 16 and group == 128 and outputs % 64 == inputs % 512 == 0
 
 
+def attention_stores(card: Card, programs: int) -> bool:
+    """Whether decoding attention also rotates and stores. That saves a launch, but makes its programs larger."""
+    return programs <= 3 * card.processors
+
+
 def beats_cublas(card: Card, itemsize: int, rows: int, outputs: int, inputs: int) -> bool:
     """Whether `dense_product` takes a plain matrix. It gains a few microseconds, by starting early."""
-    most_weights = 2**27 if card.warp_groups else 2**23
-    return card.hopper and itemsize == 2 and rows <= 32 and outputs * inputs <= most_weights and inputs % 16 == 0
+    if rows > 32:
+        most_weights = 3 * 2**21 if card.warp_groups and rows <= 128 else 0
+    else:
+        most_weights = 2**27 if card.warp_groups else 2**23
+    return card.hopper and itemsize == 2 and outputs * inputs <= most_weights and inputs % 16 == 0
 
 
 @cache
@@ -94,7 +111,8 @@ def dense_tile(card: Card, itemsize: int, kind: str | None, rows: int, outputs: 
     if kind == NATIVE_FP8:
         return product_tile(card, itemsize, kind, rows, outputs, inputs)
     if kind is None:
-        rule, waves = Tile(max(rows, 16), 64, 128, warps=4, stages=6), 1
+        m = 64 if rows == 128 and 2 * outputs <= 64 * card.processors else max(rows, 16)
+        rule, waves = Tile(m, 64, 128 if m <= 64 else 64, warps=4, stages=5 if m == 64 else 6), 1
     elif rows <= 32 and kind in ("int8", "mxfp4") and card.warp_groups:
         rule, waves = Tile(32, 64, 64, warps=4, stages=3), 6
     elif rows <= 64 or not card.hopper:
@@ -120,11 +138,10 @@ def four_bit_vector_tile(kind: str, inputs: int, at_least: int = 2) -> Tile:
 
 
 @cache
-def fp4_experts_tile(card: Card, groups: int, outputs: int, inputs: int) -> Tile:
-    """For `groups` of eight visits. A warp takes 128 inputs at a time, and holds up to four such steps."""
-    warps = power_of_two(cdiv(inputs, 4 * 128))
-    turns = min(max(groups * outputs // (16 * 8 * card.processors), 2), 12)
-    return Tile(8, 16 * turns, 128 * warps, warps, stages=3)
+def fp4_experts_tile(inputs: int) -> Tile:
+    """Six turns of 16 weight rows. A warp takes 128 inputs at a time, and holds up to six such steps."""
+    warps = power_of_two(cdiv(inputs, 6 * 128))
+    return Tile(8, 96, 128 * warps, warps, 1)
 
 
 @cache

@@ -177,8 +177,8 @@ class Warmup:
                 self._sample(rows, Sampling())
             elif generates and rows < 2 * max(worker.max_sequences, ROWS_AT_ONCE):  # The head may take our kernels.
                 worker.logits(self._step_rows(rows)[:rows])
-        # One sequence has variants of its own. Each other serves counts from two on, or over a factor of four or more.
-        for count in sorted({min(count, worker.max_sequences) for count in (1, 2, 4, 16, 64, 256, 1024)}):
+        # One sequence has variants of its own. Each other serves counts from two on, or over a factor of two or more.
+        for count in sorted({min(2**power, worker.max_sequences) for power in range(11)}):
             decodes = [self._chunk(1)] * count
             self._rehearse(decodes)
             # Beside a prompt, the decoding rows take variants that do not rotate them.

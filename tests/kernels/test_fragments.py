@@ -89,7 +89,7 @@ def test_experts_of_four_bit_floats(on, kind):
     """Expert 0 has more visits than one program takes, and expert 2 has none. A program takes several turns."""
     if on.device == "cpu" and kind == "nvfp4":
         pytest.skip("its scales take a further instruction")
-    sizes = [(1056, 32)] if on.device == "cpu" else [(416, 32), (2880, 2880), (4096, 1568)]
+    sizes = [(1056, 32)] if on.device == "cpu" else [(416, 32), (2880, 2880), (3072, 1568)]
     for hidden, width in sizes:
         gate_up, exact_gate_up = weights(on, kind, 8, 2 * width, hidden)
         down, exact_down = weights(on, kind, 8, hidden, width)

@@ -1,7 +1,7 @@
-"""Many rows times quantised matrices, whose weights are unpacked on their way from shared memory to the tensor cores.
+"""Many rows times quantised experts, whose weights are unpacked on their way from shared memory to the tensor cores.
 
 Only the left operand may lie in registers, so the product is transposed. A worker takes all of a tile's rows, and two
-sets of 64 weight rows: gate and up, in the first product. It unpacks one set while the other is being multiplied.
+sets of 64 weight rows: gate and up, in the first product. It unpacks while the other worker multiplies.
 """
 
 from __future__ import annotations
@@ -25,7 +25,6 @@ from model_executor.kernels.hopper.product_parts import (
     load_tiles,
     new_rings,
     quick_sigmoid,
-    routing_of,
     row_blocks,
     weight_blocks,
 )
@@ -47,24 +46,21 @@ from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed
 from model_executor.kernels.routing import Routes
 
-_STAGES = gl.constexpr(5)
-
 
 def multiply_packed(
-    x: Tensor, out: Tensor, routes: Routes | None, weight: Packed, bias: Tensor | None, gated: Activation | None
+    x: Tensor, out: Tensor, routes: Routes, weight: Packed, bias: Tensor | None, gated: Activation | None
 ) -> None:
-    """As `experts.grouped_product`, for one bank, in bfloat16. Without `routes`, every row meets the one matrix."""
+    """As `experts.grouped_product`, for one bank, in bfloat16."""
     if x.data_ptr() % 16:
         x = x.clone()
     blocks = weight_blocks(as_words(weight), 2 if gated else 1, words_in_step(weight))
     scales = weight.scales
     if weight.is_fp4:  # A step's two become one element.
         scales = scales.view(torch.int16 if weight.format == "mxfp4" else torch.int32)
-    counts, visits, tokens, slots = routing_of(x, routes)
-    gather = gated is not None and routes is not None
+    tokens, slots = routes.weights.shape
     launch(
-        _packed_kernel, (card_of(x.device).processors,), out, x if gather else row_blocks(x), blocks, scales, bias,
-        ticket_counter(x.device), counts, visits, tokens, GATHER=gather, FORMAT=weight.format, GROUP=weight.group,
+        _packed_kernel, (card_of(x.device).processors,), out, x if gated else row_blocks(x), blocks, scales, bias,
+        ticket_counter(x.device), routes.counts, routes.visits, tokens, FORMAT=weight.format, GROUP=weight.group,
         ROW_SCALES=scales.shape[-1], X_STRIDE=x.stride(0), OUTPUTS=out.shape[1], SLOTS=slots,
         **activation_constants(gated),
     )  # fmt: skip
@@ -74,12 +70,14 @@ def multiply_packed(
 def _packed_kernel(
     out_ptr: gl.tensor, x: gl.tensor, weights: gl.tensor, scales_ptr: gl.tensor, bias_ptr: gl.tensor,
     tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
-    GATHER: gl.constexpr, FORMAT: gl.constexpr, GROUP: gl.constexpr, ROW_SCALES: gl.constexpr,
+    FORMAT: gl.constexpr, GROUP: gl.constexpr, ROW_SCALES: gl.constexpr,
     X_STRIDE: gl.constexpr, OUTPUTS: gl.constexpr, SLOTS: gl.constexpr,
     FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
+    GATHER: gl.constexpr = FUNCTION is not None
     REUSES: gl.constexpr = 2 if FORMAT == "int4" else 1  # The same bytes hold both halves of a group.
-    rings = new_rings(weights, gl.bfloat16, _STAGES, GATHER)
+    STAGES: gl.constexpr = 5 if fp4.is_fp4(FORMAT) else 4  # What they leave of the L1 cache holds the scales.
+    rings = new_rings(weights, gl.bfloat16, STAGES, GATHER)
     wait(OVERLAP)
     let_next_start(OVERLAP)
     gl.warp_specialize([
@@ -135,22 +133,20 @@ def _multiply(
     lower = upper
     upper_scales = _step_scales(scales_ptrs[0], 0, GROUP)
     lower_scales = _step_scales(scales_ptrs[1], 0, GROUP)
-    stage = take(ring, turn)
-    upper_weights = left_operand(_set_of(blocks, stage, UPPER), upper_scales, 0, FORMAT, GROUP, M)
     for step in range(steps):
-        following = gl.minimum(step + 1, steps - 1)
+        stage, following = take(ring, turn + step), gl.minimum(step + 1, steps - 1)
         x = x_blocks.index(stage).slice(0, M).permute((1, 0))
-        adding_upper = warpgroup_mma(upper_weights, x, upper, is_async=True)
-        upper_scales = _step_scales(scales_ptrs[0], following, GROUP)
-        lower_weights = left_operand(_set_of(blocks, stage, LOWER), lower_scales, step, FORMAT, GROUP, M)
-        adding_lower = warpgroup_mma(lower_weights, x, lower, is_async=True)
-        lower_scales = _step_scales(scales_ptrs[1], following, GROUP)
 
-        finished, stage = stage, take(ring, turn + following)
-        upper = warpgroup_mma_wait(1, deps=[adding_upper])
-        upper_weights = left_operand(_set_of(blocks, stage, UPPER), upper_scales, following, FORMAT, GROUP, M)
-        lower = warpgroup_mma_wait(0, deps=[adding_lower])
-        release(ring, finished)
+        weights = left_operand(_set_of(blocks, stage, UPPER), upper_scales, step, FORMAT, GROUP, M)
+        upper_scales = _step_scales(scales_ptrs[0], following, GROUP)
+        adding_upper = warpgroup_mma(weights, x, upper, is_async=True)
+
+        weights = left_operand(_set_of(blocks, stage, LOWER), lower_scales, step, FORMAT, GROUP, M)
+        lower_scales = _step_scales(scales_ptrs[1], following, GROUP)
+        adding_lower = warpgroup_mma(weights, x, lower, is_async=True)
+
+        upper, lower = warpgroup_mma_wait(0, deps=[adding_upper, adding_lower])
+        release(ring, stage)
     return upper, lower
 
 
@@ -189,7 +185,7 @@ def _tile(
         upper_bias = gl.load(bias_ptr + expert * (HALVES * OUTPUTS) + upper_row)
         lower_bias = gl.load(bias_ptr + expert * (HALVES * OUTPUTS) + lower_row)
     row = field(order, 2) + gl.arange(0, M, gl.SliceLayout(1, row_layout(1, SET)))
-    if HALVES == 1 and visits_ptr is not None:
+    if HALVES == 1:
         row = gl.load(visits_ptr + expert.to(gl.int64) * tokens + row, row < count, -1)
     else:
         row = gl.where(row < count, row + field(order, 4), -1)

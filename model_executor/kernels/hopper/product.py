@@ -23,7 +23,6 @@ from model_executor.kernels.hopper.product_parts import (
     load_tiles,
     new_rings,
     quick_sigmoid,
-    routing_of,
     row_blocks,
     weight_blocks,
 )
@@ -58,7 +57,12 @@ def multiply(
     halves = 2 if gated else 1
     text = weight_blocks(weights[0], halves)
     image = weight_blocks(weights[1], halves) if len(weights) > 1 else None
-    counts, visits, tokens, slots = routing_of(x, routes)
+    if routes is None:
+        counts = visits = None
+        tokens, slots = x.shape[0], 1
+    else:
+        counts, visits = routes.counts, routes.visits
+        tokens, slots = routes.weights.shape
     gather = gated is not None and routes is not None
     rows = x if gather else row_blocks(x)
     launch(

@@ -30,7 +30,6 @@ from model_executor.kernels.hopper.rings import (
     send_order,
 )
 from model_executor.kernels.hopper.tickets import hand_in, next_ticket
-from model_executor.kernels.routing import Routes
 
 N, K = gl.constexpr(256), gl.constexpr(64)  # A tile has N weight rows, and a step takes K inputs.
 _BAND = gl.constexpr(8)  # row tiles
@@ -46,14 +45,6 @@ class _Blocks(TensorDescriptor):
 @cache
 def _swizzled(elements: int, itemsize: int, rank: int) -> Any:
     return gl.NVMMASharedLayout(elements * itemsize, 8 * itemsize, rank)
-
-
-def routing_of(x: Tensor, routes: Routes | None) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """The counts, the visits, the tokens, and each token's experts."""
-    if routes is None:
-        return None, None, x.shape[0], 1
-    tokens, slots = routes.weights.shape
-    return routes.counts, routes.visits, tokens, slots
 
 
 def row_blocks(x: Tensor) -> _Blocks:
