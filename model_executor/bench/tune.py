@@ -25,7 +25,15 @@ from model_executor.kernels.online_softmax import Scoring
 from model_executor.kernels.packed import Packed, Weight
 from model_executor.kernels.product import launch_format
 from model_executor.kernels.routing import Gate, route
-from model_executor.kernels.tiles import NATIVE_FP8, Tile, expert_load, hopper_multiplies, table_key, vector_tile
+from model_executor.kernels.tiles import (
+    NATIVE_FP8,
+    Tile,
+    attention_tile,
+    expert_load,
+    hopper_multiplies,
+    table_key,
+    vector_tile,
+)
 from model_executor.kernels.vector import vector_linear
 from model_executor.layers import LatentAttention, Linear, TextMoE
 from model_executor.models import Model
@@ -170,7 +178,7 @@ def _attention(config: ModelConfig, random: Callable[..., Tensor]) -> Iterator[P
         return partial(attend, q, cache, torch.empty_like(q), sequences, Scoring(head_dim**-0.5))
 
     decodes = [case(*sizes) for sizes in [(1, 1, 512)] * 4 + [(32, 1, 640)] * 2 + [(1, 1, 32_000), (128, 1, 800)]]
-    m = max(power_of_two(group), 8)
+    m = attention_tile(card_of(random(1).device), 2, group, head_dim, decode=True).m
     tiles = [Tile(m, n, k, warps, stages) for n, warps, stages in product((32, 64), (2, 4), (3, 5))]
     yield Problem(table_key("decode", group, head_dim), 1, tiles, partial(_call_all, decodes))
     shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]

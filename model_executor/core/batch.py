@@ -49,6 +49,7 @@ class Sequences:
     host_lengths: Sequence[int] = ()  # `lengths` without asking the device; empty in a CUDA graph
     shared: SharedPrefix | None = None
     width: int = 1  # as in `StepShape`
+    host_shared: Sequence[int] = ()  # if several prompts share a prefix: for each prompt, that one's length or 0
 
 
 class Places(NamedTuple):

@@ -124,16 +124,19 @@ class StepInputs:
         return self._views(shape).get("adapters")
 
     def batch(
-        self, shape: StepShape, layer_tensors: LayerTensors, injected: Tensor | None, host_lengths: Sequence[int]
-    ) -> Batch:
+        self, shape: StepShape, layer_tensors: LayerTensors, injected: Tensor | None,
+        host_lengths: Sequence[int], host_shared: Sequence[int] = (),
+    ) -> Batch:  # fmt: skip
         """Of the step that was packed last, as layers read it."""
         views = self._views(shape)
-        counted = (views[name] for name in ("starts", "lengths", "counts", "ticket"))
-        starts, lengths, counts, ticket = counted
+        starts, lengths, counts, ticket = (views[name] for name in ("starts", "lengths", "counts", "ticket"))
         shared = SharedPrefix(views["shared"], views["holder"]) if shape.shared else None
+        sequences = Sequences(
+            starts, lengths, counts, ticket, shape.decodes, host_lengths, shared, shape.width, host_shared
+        )
         return Batch(
             positions=views["positions"].view(self._axes, -1),
-            sequences=Sequences(starts, lengths, counts, ticket, shape.decodes, host_lengths, shared, shape.width),
+            sequences=sequences,
             token_types=views["token_types"] if shape.typed else None,
             injected=injected,
             live_rows=views["live_rows"],

@@ -1,4 +1,4 @@
-"""Finds the prefix that a step of one-row sequences gains most from reading only once."""
+"""Finds the prefix that a step gains most from reading only once."""
 
 from __future__ import annotations
 

@@ -42,6 +42,7 @@ class Step(NamedTuple):
     given: bool  # whether rank 0 then has rows that the others lack
     compiling: bool  # whether the warm-up only compiles the kernels, from this step to the next
     host_lengths: Sequence[int]
+    host_shared: Sequence[int]
 
     @classmethod
     def from_lists(cls, shape: Sequence[Any], *rest: Any) -> Step:
@@ -176,7 +177,9 @@ class Worker:
         elif any(any(spans_in(chunk)) for chunk in with_spans):
             fill = partial(_insert_spans, chunks)
         lengths = () if graph or width > 1 else [chunk.end for chunk in chunks]
-        step = Step(shape, own.rows, used, graph is not None, rows is None, fill is not None, is_compiling(), lengths)
+        shared = self._shared_by_prompts(chunks[own.decodes :]) if lengths else ()
+        flags = graph is not None, rows is None, fill is not None, is_compiling()
+        step = Step(shape, own.rows, used, *flags, lengths, shared)
         with self.link.together("run", *step):
             return self.run(step, fill)
 
@@ -192,6 +195,10 @@ class Worker:
         if self._shared_kind is None or shape.decodes != shape.rows or shape.typed or shape.injected:
             return None
         return find_sharing(chunks, self._shared_kind)
+
+    def _shared_by_prompts(self, prompts: Chunks) -> Sequence[int]:
+        sharing = None if self._shared_kind is None else find_sharing(prompts, self._shared_kind)
+        return () if sharing is None else [sharing.length * (row in sharing.rows) for row in range(len(prompts))]
 
     def run(self, step: Step, fill: Callable[[Tensor, Tensor | None], None] | None = None) -> StepOutputs:
         """What all ranks do in a step. On rank 0, `fill` writes the rows that no table has."""
@@ -212,7 +219,7 @@ class Worker:
             assert self.graphs is not None
             outputs = self.graphs.replay(shape)
         else:
-            outputs = self._run_model(shape, embeds, injected, step.host_lengths)
+            outputs = self._run_model(shape, embeds, injected, step.host_lengths, step.host_shared)
         return outputs if step.rows == shape.rows else outputs._replace(hidden=outputs.hidden[: step.rows])
 
     def capture(self, *fields: Any) -> None:
@@ -269,11 +276,12 @@ class Worker:
             return self.model.logits(hidden)
 
     def _run_model(
-        self, shape: StepShape, embeds: Tensor, injected: Tensor | None, host_lengths: Sequence[int]
-    ) -> StepOutputs:
+        self, shape: StepShape, embeds: Tensor, injected: Tensor | None,
+        host_lengths: Sequence[int], host_shared: Sequence[int] = (),
+    ) -> StepOutputs:  # fmt: skip
         if self._always_typed:
             shape = shape._replace(typed=True)
-        batch = self.inputs.batch(shape, self.storage.layer_tensors, injected, host_lengths)
+        batch = self.inputs.batch(shape, self.storage.layer_tensors, injected, host_lengths, host_shared)
         with self.kernels(), self.adapters.rows.using(self.inputs.adapters(shape)):
             return StepOutputs(self.model(embeds, batch), batch.outputs)
 

@@ -116,6 +116,16 @@ def test_prompts_are_expanded_within_their_room(on, monkeypatch, room, heads):
     assert compare(on, *with_host_lengths(latent_problem(on, spans, **SMALL))).heads == heads
 
 
+def test_a_prefix_that_prompts_share_is_expanded_once(on):
+    spans = [(1, 20), (12, 12), (40, 104), (40, 110), (40, 106)]
+    *operands, cache, sequences, scale = with_host_lengths(latent_problem(on, spans, **SMALL))
+    holder, *others = cache.page_starts.tolist()[2:]
+    for start in others:
+        cache.pages[start : start + 4] = cache.pages[holder : holder + 4].clone()
+    plan = compare(on, *operands, cache, replace(sequences, host_shared=[0, 64, 64, 64]), scale)
+    assert len(plan.sources) == 1 + 7 + 3 + 3
+
+
 @pytest.mark.slow
 def test_a_few_rows_after_many_are_not_expanded(on):
     assert compare(on, *with_host_lengths(latent_problem(on, [(1, 20), (3, 150)], **SMALL))) is None

@@ -1,11 +1,13 @@
 """Prompts' attention by way of each head's keys and values, which are made anew from the cache in every step.
 
 They go to pages of their own, where the usual prompt attention reads them. Their room has one size for all lengths, so
-that warm-up's peak includes it. Longer sequences are taken a few heads at a time.
+that warm-up's peak includes it. Longer sequences are taken a few heads at a time. A prefix that prompts share is made
+once.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,8 +34,8 @@ class Plan(NamedTuple):
 
     sequences: Sequences
     page_starts: Tensor
-    pages: Tensor  # in the room: 0, 1, 2 and so on
-    sources: Tensor  # the cache's page for each
+    pages: Tensor  # in the room
+    sources: Tensor  # the cache's page for each of the room's
     room: int  # in heads times positions
     heads: int  # of a pass
 
@@ -48,26 +50,47 @@ def plan_expansion(q: Tensor, expansion: Expansion, cache: LayerCache, sequences
     host_lengths = sequences.host_lengths[decodes:]
     if decodes is None or sequences.width > 1 or not host_lengths or expansion.value_dim > dim:
         return None
-    rows, positions, pages = tokens - decodes, sum(host_lengths), sum(map(pages_for, host_lengths))
+    repeated = sum(sequences.host_shared) - max(sequences.host_shared, default=0)
+    rows, positions = tokens - decodes, sum(host_lengths)
     scores = rows / len(host_lengths) * (positions - rows / 2)  # if the prompts have as many rows each
     saved = scores * (2 * expansion.rank - expansion.key_dim - dim)
-    if (positions - rows) * expansion.weight[0].numel() > max(saved, 0):
+    if (positions - repeated - rows) * expansion.weight[0].numel() > max(saved, 0):
         return None
-    room = max(_ROOM, 4 * tokens) * heads
+    entries = sum(map(pages_for, host_lengths))
+    pages, room = entries - repeated // PAGE_SIZE, max(_ROOM, 4 * tokens) * heads
     fitting = [size for size in _pass_sizes(heads) if size * pages * PAGE_SIZE <= room]
     if not fitting:
         return None
 
     lengths = sequences.lengths[decodes:].clone()  # A slice may be unaligned, for which kernels would be compiled anew.
     counts = (lengths + (PAGE_SIZE - 1)) // PAGE_SIZE
-    ends = counts.cumsum(0, dtype=torch.int32)
-    page_starts = ends - counts
-    own_pages = torch.arange(pages, dtype=torch.int32, device=q.device)
-    owners = torch.searchsorted(ends, own_pages, right=True)
-    sources = cache.pages[own_pages + (cache.page_starts[decodes:] - page_starts)[owners]]
+    page_starts, owners, places = _list_pages(counts, entries)
+    sources = cache.pages[cache.page_starts[decodes:][owners] + places]
+    table = torch.arange(entries, dtype=torch.int32, device=q.device)
+    if repeated:
+        table = _with_one_prefix(sequences.host_shared, page_starts, owners, places)
+        sources = sources.new_empty(pages).index_put_((table,), sources)  # Those that meet hold the same rows.
     starts = sequences.starts[decodes:] - decodes
     prompts = Sequences(starts, lengths, sequences.counts, sequences.ticket, decodes=0)
-    return Plan(prompts, page_starts, own_pages, sources, room, fitting[0])
+    return Plan(prompts, page_starts, table, sources, room, fitting[0])
+
+
+def _list_pages(counts: Tensor, entries: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Of page tables that lie end to end: where each starts, and each entry's table and its place in that."""
+    ends = counts.cumsum(0, dtype=torch.int32)
+    starts, entry = ends - counts, torch.arange(entries, dtype=torch.int32, device=counts.device)
+    owners = torch.searchsorted(ends, entry, right=True)
+    return starts, owners, entry - starts[owners]
+
+
+def _with_one_prefix(shared: Sequence[int], page_starts: Tensor, owners: Tensor, places: Tensor) -> Tensor:
+    """Each entry's page in the room, where only the first of the prompts that share a prefix has pages for it."""
+    holder = next(index for index, length in enumerate(shared) if length)
+    prefix_pages = torch.tensor(shared, device="cpu") // PAGE_SIZE
+    is_repeat = places < prefix_pages.to(places.device, non_blocking=True)[owners]
+    is_repeat &= owners != holder
+    own_pages = (~is_repeat).cumsum(0, dtype=torch.int32) - 1
+    return torch.where(is_repeat, page_starts[holder] + places, own_pages)
 
 
 def _pass_sizes(heads: int) -> list[int]:
