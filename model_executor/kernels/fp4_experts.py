@@ -206,9 +206,10 @@ def _fp4_experts_kernel(
 
     for first in range(low, high, TURN):
         zero = tl.zeros(thread.shape, tl.float32)
-        sums = (zero, zero, zero, zero)
-        for index in tl.static_range(len(inputs)):
-            sums = _add_unit(sums, inputs[index], uppers[index], lowers[index])
+        sums, others = (zero, zero, zero, zero), (zero, zero, zero, zero)
+        for index in tl.static_range(len(inputs)):  # A product must wait for its sums, so two sets take turns.
+            sums, others = _add_unit(others, inputs[index], uppers[index], lowers[index]), sums
+        sums = (sums[0] + others[0], sums[1] + others[1], sums[2] + others[2], sums[3] + others[3])
 
         column = first + tl.arange(0, 8)[:, None]
         upper_row, lower_row = _rows_of(expert, column, OUTPUTS, GATED)

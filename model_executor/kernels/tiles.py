@@ -139,9 +139,9 @@ def four_bit_vector_tile(kind: str, inputs: int, at_least: int = 2) -> Tile:
 
 @cache
 def fp4_experts_tile(inputs: int) -> Tile:
-    """Six turns of 16 weight rows. A warp takes 128 inputs at a time, and holds up to six such steps."""
+    """Nine turns of 16 weight rows. A warp takes 128 inputs at a time, and holds up to six such steps."""
     warps = power_of_two(cdiv(inputs, 6 * 128))
-    return Tile(8, 96, 128 * warps, warps, 1)
+    return Tile(8, 144, 128 * warps, warps, 1)
 
 
 @cache
