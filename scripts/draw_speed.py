@@ -24,7 +24,7 @@ def _ratios(rows: list[dict[str, str]], peer: str) -> Iterator[tuple[str, float]
     for row in rows:
         shape = row["shape"] or shape
         if row[peer] not in ("", "-"):
-            yield f"{shape} {row['workload']}", float(row[peer]) / float(row["ours, s"].split()[0])
+            yield f"{shape} {row['workload']}", float(row[peer].split()[0]) / float(row["ours, s"])
 
 
 def draw(peer: str, ratios: dict[str, float]) -> str:

@@ -1,8 +1,9 @@
 """The check that makes a time count: against float32, our logits may err at most 1.5 times as much as transformers'.
 
 The whole workload runs on four full-width layers with random weights, through the same kernels and graphs. A sample
-of its requests is then replayed in transformers, in bfloat16 and in float32. Prompt and decoded positions are judged
-apart, since they take different kernels. Of a quantised model, transformers gets the values that our weights stand for.
+of its requests is then replayed in transformers, in our 16-bit dtype and in float32. Prompt and decoded positions are
+judged apart, since they take different kernels. Of a quantised model, transformers gets the values that our weights
+stand for.
 """
 
 import tempfile
@@ -61,7 +62,8 @@ def check_accuracy(settings: Settings, shape: Model, names: list[str]) -> dict[s
     if settings.fp8_cache or (quantized and settings.tensor_parallel > 1):
         return {}
     short = transformers_config(config.raw, LAYERS)
-    reference = random_model(short, torch.bfloat16, choose_device(settings.device))
+    dtype = shape.embed_tokens.weight.dtype
+    reference = random_model(short, dtype if dtype.itemsize == 2 else torch.bfloat16, choose_device(settings.device))
     with tempfile.TemporaryDirectory() as folder:
         weights = None if quantized else reference.state_dict()
         if settings.tensor_parallel > 1:  # The other ranks read files.
@@ -69,9 +71,9 @@ def check_accuracy(settings: Settings, shape: Model, names: list[str]) -> dict[s
             weights = None
         short.architectures = config.raw["architectures"]
         short.save_pretrained(folder)
-        dtype = str(shape.embed_tokens.weight.dtype).removeprefix("torch.")
         source = "random" if quantized else "checkpoint"
-        ours = replace(settings.in_folder(folder, overridden=True), weights=source, dtype=dtype, warmup=False)
+        ours = replace(settings.in_folder(folder, overridden=True), weights=source, warmup=False)
+        ours = replace(ours, dtype=str(dtype).removeprefix("torch."))
         ours = replace(ours, speculation={})  # A request whose logits are recorded has no drafts.
         if settings.kv_cache_tokens is None:  # The rest of the memory is needed for the references.
             ours = replace(ours, kv_cache_tokens=1 << 19 if reference.device.type == "cuda" else 1 << 17)
@@ -82,7 +84,7 @@ def check_accuracy(settings: Settings, shape: Model, names: list[str]) -> dict[s
     reference.load_state_dict(unpacked, strict=False)
     theirs = {name: list(_replay(reference, samples[name])) for name in names}
     reference.set_experts_implementation("eager")  # The grouped product has no float32 kernel.
-    reference.float().load_state_dict(unpacked, strict=False)  # bfloat16 had rounded them.
+    reference.float().load_state_dict(unpacked, strict=False)  # They had been rounded to 16 bits.
     report = {}
     for name in names:
         errors: dict[str, list[float]] = {}

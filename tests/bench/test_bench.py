@@ -186,6 +186,13 @@ def test_quantised_weights_are_checked_against_their_own_values(saved, capsys, d
         assert code == 0 and verdict["prefill"] > 0.3
 
 
+def test_float16_is_held_to_transformers_float16(saved, capsys):
+    """Against bfloat16, which errs eight times as much, a large fault would pass."""
+    flags = "--device", "cpu", "--workload", "decode1", "--dtype", "float16", "--no-warmup"
+    code, report = bench(saved("qwen3")[0], capsys, *flags)
+    assert code == 0 and report["results"][0]["accuracy"]["decode"] > 0.5
+
+
 def test_a_fault_in_a_packed_product_fails_the_accuracy_check(awq_shape, capsys, monkeypatch):
     def too_large(x, weight, *rest, correct=linear.reference, **options):
         return correct(x * 1.05 if isinstance(weight, Packed) else x, weight, *rest, **options)

@@ -11,11 +11,13 @@ from model_executor import CheckpointError, SamplingParams
 from model_executor.cache.layout import CacheLayout
 from model_executor.cli import main
 from model_executor.config.settings import load_settings
+from model_executor.kernels import latent
 from model_executor.kernels.latent import latent_attention
 from model_executor.kernels.latent.store import store_latents
 from model_executor.loaders.build import build_model
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.weights.packed_weight import PackedWeight
+from model_executor.worker import shared_prefix
 from tests.loaders.test_quantization_checkpoints import CONFIGS, as_fp8
 from tests.support.adapters import assert_batch_matches, by_hand
 from tests.support.caches import audit, with_graphs
@@ -75,6 +77,24 @@ def test_the_kernels_in_the_interpreter(graphs, saved, start, monkeypatch):
     if graphs:
         with_graphs(runner)
     generate(runner, reference, [token_ids(1), token_ids(58)], max_new_tokens=3)
+
+
+@slow
+def test_prompts_that_share_a_prefix_expand_it_once(saved, start, device, monkeypatch):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the interpreter is off where there is a GPU")
+    plans, attend = [], latent.attend_expanded
+    monkeypatch.setattr(latent_attention, "reference", latent_attention.triton)
+    monkeypatch.setattr(latent, "attend_expanded", lambda *given: plans.append(given[4]) or attend(*given))
+    monkeypatch.setattr(shared_prefix, "MIN_LENGTH", 64)
+    monkeypatch.setattr(shared_prefix, "_MIN_SAVING", 0)
+    folder, reference = saved("deepseek-v3", num_hidden_layers=1, max_position_embeddings=1400)
+    runner, stem = start(folder, device=device, warmup=False), token_ids(70)
+    with runner._parts.engine.worker.without_graphs():
+        generate(runner, reference, [stem], max_new_tokens=1)
+        prompts = [token_ids(9, 7), *(stem + token_ids(30 + seed, seed) for seed in range(4))]
+        generate(runner, reference, prompts, max_new_tokens=1)
+    assert (len(plans[-1].pages), len(plans[-1].sources)) == (1 + 4 * 7, 1 + 4 + 4 * 3)
 
 
 @slow
