@@ -1,7 +1,8 @@
 """The MoE product over four-bit floats, where each expert meets few rows of bfloat16.
 
 The tiled kernel passes small pieces through shared memory, and waits for each. Here a program reads whole weight rows
-straight into the registers that the tensor cores take them from, and its warps share the inputs' axis.
+straight into the registers that the tensor cores take them from, and its warps share the inputs' axis. Its own
+inputs stay in registers while it goes through its weight rows.
 
 Lane 4g + t of a warp holds every fourth unit, from unit t, of the weight rows g and g + 8 and of visit g's input.
 """

@@ -175,7 +175,7 @@ def test_mxfp4_experts_at_gpt_osss_size(on):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
-@pytest.mark.parametrize("kind", ["int8", "int8/128", "int4/128", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("kind", ["int8", "int8/128", "fp8/128", "int4/128", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("sizes", [(1152, 640), (1088, 544), (256, 128)], ids=str)
 def test_experts_that_meet_many_rows(on, kind, sizes):
     """The last tiles of rows and of columns are partly empty, and the smallest matrix takes only two steps."""
