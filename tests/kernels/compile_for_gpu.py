@@ -209,16 +209,16 @@ def launch_gemma4(dtype, cache_dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     ints, x, weight = empty(64, dtype=torch.int32), empty(64, 2816), empty(2816)
-    steps = [Sequences(*[ints] * 4, decodes) for decodes in (64, None)]
-    steps.append(replace(steps[0], shared=SharedPrefix(ints, ints)))
+    few, many = Sequences(*[ints[:16]] * 4, 16), Sequences(*[ints] * 4, 64)
+    steps = [many, replace(many, decodes=None), replace(many, shared=SharedPrefix(ints, ints))]
     sliding = attention.Scoring(1.0, 1024, ahead=ints)
     for all_heads, kv_heads, dim, scoring in [(32, 8, 256, sliding), (18, 2, 512, attention.Scoring(1.0))]:
         qkv, cache = empty(64, all_heads, dim), empty(64, kv_heads, dim, dtype=cache_dtype)
         kept, angles = LayerCache((cache, cache), ints, ints, ints), empty(64, dim // 2).float()
         turning = rope.Rotation(angles, angles), rope.HeadNorms(empty(dim), empty(dim), 1e-6, values=True)
         rope.rotate.triton(qkv, 16, *turning, rope.CacheWrite(cache, cache, ints))
-        attention.store_and_attend.triton(qkv, 16, *turning, kept, steps[0], scoring)
-        for sequences in steps[1:]:
+        attention.store_and_attend.triton(qkv[:16], 16, *turning, kept, few, scoring)
+        for sequences in steps:
             attention.paged_attention.triton(qkv[:, :16], kept, sequences, scoring)
     if dtype == torch.bfloat16:  # Their width fills no whole number of tiles.
         rows, gate = empty(8192, 2816), routing.Gate(empty(128, 2816).float(), None)
