@@ -13,15 +13,7 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.activation import Activation, activate, activation_constants
-from model_executor.kernels.backend import (
-    cdiv,
-    constant,
-    let_next_start,
-    power_of_two,
-    tl,
-    triton,
-    wait,
-)
+from model_executor.kernels.backend import cdiv, constant, let_next_start, power_of_two, tl, triton, wait
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.fp4 import UNIT, bfloat16_loss, bfloat16_scales, load_factors, pair_of, row_scales, scaled
 from model_executor.kernels.fragments import multiply_fragments

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, wait
 from model_executor.kernels.hopper.rings import operand_layout, product_layout
+from model_executor.kernels.hopper.unpacking import int4_zeros, twice
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed
 
@@ -63,14 +64,13 @@ def _unpacking(bfloat16: bool) -> str:
 @gluon.jit
 def _unpack(words: gl.tensor, marked_scale: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """[N, 16] -> [N, 128], in the tensor cores' order."""
-    zeros = (marked_scale & 15) * 0x10001 + (0x43004300 if DTYPE == gl.bfloat16 else 0x64006400)
-    scale = (marked_scale & -16).to(gl.float32, bitcast=True).to(DTYPE)
-    scales = scale.to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
+    zeros = int4_zeros(marked_scale, DTYPE)
+    scales = twice((marked_scale & -16).to(gl.float32, bitcast=True), DTYPE)
     pairs = ()  # type: tuple
     for shift in gl.static_range(0, 16, 4):
         first, second = gl.inline_asm_elementwise(
             _unpacking(DTYPE == gl.bfloat16), "=h,=h,r,r,r", [words >> shift, zeros[:, None], scales[:, None]],
-            (scale.dtype, scale.dtype), True, 1,
+            (DTYPE.value, DTYPE.value), True, 1,
         )  # fmt: skip
         pairs = pairs + (gl.join(first, second),)
     weights = gl.join(gl.join(pairs[0], pairs[1]), gl.join(pairs[2], pairs[3]))

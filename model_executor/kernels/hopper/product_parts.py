@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from functools import cache
 from typing import Any
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from model_executor.kernels.activation import activate
@@ -30,10 +27,10 @@ from model_executor.kernels.hopper.rings import (
     send_order,
 )
 from model_executor.kernels.hopper.tickets import hand_in, next_ticket
+from model_executor.kernels.online_softmax import LOG2_E
 
 N, K = gl.constexpr(256), gl.constexpr(64)  # A tile has N weight rows, and a step takes K inputs.
 _BAND = gl.constexpr(8)  # row tiles
-_LOG2_E = gl.constexpr(math.log2(math.e))
 activate_sums = gluon.jit(activate.fn)
 
 
@@ -123,5 +120,5 @@ def load_tiles(
 
 @gluon.jit
 def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    divisor = 1 + gl.exp2(x * -_LOG2_E)  # At least 1, so it needs none of a full division's rescaling.
+    divisor = 1 + gl.exp2(x * -LOG2_E)  # At least 1, so it needs none of a full division's rescaling.
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], gl.float32, True, 1)

@@ -68,9 +68,15 @@ def _pairs(operands: gl.tuple, CONSTRAINTS: gl.constexpr, FORMAT: gl.constexpr) 
 
 
 @gluon.jit
-def _twice(scale: gl.tensor) -> gl.tensor:
-    """As bfloat16, in both halves of a word."""
-    return scale.to(gl.bfloat16).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
+def twice(scale: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """In both halves of a word."""
+    return scale.to(DTYPE).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
+
+
+@gluon.jit
+def int4_zeros(marked: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """From the bits of a scale, as in `packed.unpack_pairs`, in both halves of a word."""
+    return (marked & 15) * 0x10001 + (0x43004300 if DTYPE == gl.bfloat16 else 0x64006400)
 
 
 @gluon.jit
@@ -100,9 +106,10 @@ def left_operand(
             weights = _four_bit_floats(words, scales, FORMAT)
         elif FORMAT == "int4":
             marked = scales.to(gl.int32, bitcast=True)
-            scale, zeros = (marked & -16).to(gl.float32, bitcast=True), (marked & 15) * 0x10001 + 0x43004300
-            weights = _pairs((words, _twice(scale), zeros, gl.to_tensor(step % 2 * 4)), "=h,=h,h,r,r,r", FORMAT)
+            scale, zeros = (marked & -16).to(gl.float32, bitcast=True), int4_zeros(marked, gl.bfloat16)
+            operands = words, twice(scale, gl.bfloat16), zeros, gl.to_tensor(step % 2 * 4)
+            weights = _pairs(operands, "=h,=h,h,r,r,r", FORMAT)
         else:
-            weights = _pairs((words, _twice(scales)), "=h,=h,h,r", FORMAT)
+            weights = _pairs((words, twice(scales, gl.bfloat16)), "=h,=h,h,r", FORMAT)
     operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(M), 2)
     return gl.convert_layout(gl.reshape(weights, [SET, K]), operand, assert_trivial=True)

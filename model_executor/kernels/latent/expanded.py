@@ -66,10 +66,11 @@ def plan_expansion(q: Tensor, expansion: Expansion, cache: LayerCache, sequences
     counts = (lengths + (PAGE_SIZE - 1)) // PAGE_SIZE
     page_starts, owners, places = _list_pages(counts, entries)
     sources = cache.pages[cache.page_starts[decodes:][owners] + places]
-    table = torch.arange(entries, dtype=torch.int32, device=q.device)
     if repeated:
         table = _with_one_prefix(sequences.host_shared, page_starts, owners, places)
         sources = sources.new_empty(pages).index_put_((table,), sources)  # Those that meet hold the same rows.
+    else:
+        table = torch.arange(entries, dtype=torch.int32, device=q.device)
     starts = sequences.starts[decodes:] - decodes
     prompts = Sequences(starts, lengths, sequences.counts, sequences.ticket, decodes=0)
     return Plan(prompts, page_starts, table, sources, room, fitting[0])
