@@ -38,7 +38,14 @@ from model_executor.kernels.hopper.rings import (
     take,
 )
 from model_executor.kernels.hopper.tickets import ticket_counter
-from model_executor.kernels.hopper.unpacking import SET, as_words, left_operand, words_in_step
+from model_executor.kernels.hopper.unpacking import (
+    SET,
+    as_words,
+    left_operand,
+    load_words,
+    steps_in_block,
+    words_in_block,
+)
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Packed
 from model_executor.kernels.routing import Routes
@@ -50,7 +57,7 @@ def multiply_packed(
     """As `experts.grouped_product`, for one bank, in bfloat16."""
     if x.data_ptr() % 16:
         x = x.clone()
-    blocks = weight_blocks(as_words(weight), 2 if gated else 1, words_in_step(weight))
+    blocks = weight_blocks(as_words(weight), 2 if gated else 1, words_in_block(weight))
     scales = weight.scales
     if weight.is_fp4:  # A step's two become one element.
         scales = scales.view(torch.int16 if weight.format == "mxfp4" else torch.int32)
@@ -72,7 +79,7 @@ def _packed_kernel(
     FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     GATHER: gl.constexpr = FUNCTION is not None
-    REUSES: gl.constexpr = 2 if FORMAT == "int4" else 1  # The same bytes hold both halves of a group.
+    REUSES: gl.constexpr = steps_in_block(FORMAT)
     STAGES: gl.constexpr = 5 if fp4.is_fp4(FORMAT) else 4  # What they leave of the L1 cache holds the scales.
     rings = new_rings(weights, gl.bfloat16, STAGES, GATHER)
     wait(OVERLAP)
@@ -124,26 +131,34 @@ def _multiply(
     A step ends with no product under way, or the assembler would run them all one by one. The other worker fills in.
     """
     _, ring, x_blocks, blocks = rings
+    REUSES: gl.constexpr = steps_in_block(FORMAT)
     UPPER: gl.constexpr = WORKER * SET
     LOWER: gl.constexpr = N // 2 + UPPER
     upper = gl.zeros([SET, M], gl.float32, product_layout(M))
     lower = upper
     upper_scales = _step_scales(scales_ptrs[0], 0, GROUP)
     lower_scales = _step_scales(scales_ptrs[1], 0, GROUP)
-    for step in range(steps):
-        stage, following = take(ring, turn + step), gl.minimum(step + 1, steps - 1)
-        x = x_blocks.index(stage).slice(0, M).permute((1, 0))
+    for first in range(0, steps, REUSES):
+        following = gl.minimum(first + REUSES, steps - 1)
+        for REUSE in gl.static_range(REUSES):
+            stage = take(ring, turn + first + REUSE)
+            x = x_blocks.index(stage).slice(0, M).permute((1, 0))
+            if REUSE == 0:
+                upper_words = load_words(_set_of(blocks, stage, UPPER), FORMAT)
+            weights = left_operand(upper_words, upper_scales, REUSE, FORMAT, GROUP, M)
+            if REUSE == REUSES - 1:
+                upper_scales = _step_scales(scales_ptrs[0], following, GROUP)
+            adding_upper = warpgroup_mma(weights, x, upper, is_async=True)
 
-        weights = left_operand(_set_of(blocks, stage, UPPER), upper_scales, step, FORMAT, GROUP, M)
-        upper_scales = _step_scales(scales_ptrs[0], following, GROUP)
-        adding_upper = warpgroup_mma(weights, x, upper, is_async=True)
+            if REUSE == 0:
+                lower_words = load_words(_set_of(blocks, stage, LOWER), FORMAT)
+            weights = left_operand(lower_words, lower_scales, REUSE, FORMAT, GROUP, M)
+            if REUSE == REUSES - 1:
+                lower_scales = _step_scales(scales_ptrs[1], following, GROUP)
+            adding_lower = warpgroup_mma(weights, x, lower, is_async=True)
 
-        weights = left_operand(_set_of(blocks, stage, LOWER), lower_scales, step, FORMAT, GROUP, M)
-        lower_scales = _step_scales(scales_ptrs[1], following, GROUP)
-        adding_lower = warpgroup_mma(weights, x, lower, is_async=True)
-
-        upper, lower = warpgroup_mma_wait(0, deps=[adding_upper, adding_lower])
-        release(ring, stage)
+            upper, lower = warpgroup_mma_wait(0, deps=[adding_upper, adding_lower])
+            release(ring, stage)
     return upper, lower
 
 

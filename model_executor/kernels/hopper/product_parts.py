@@ -74,7 +74,7 @@ def load_tiles(
     tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
     GATHER: gl.constexpr, X_STRIDE: gl.constexpr, SLOTS: gl.constexpr, REUSES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Send an order for each tile, and then its steps' blocks. So many steps in a row get the same weights.
+    """Send an order for each tile, and then its steps' blocks. A block of weights serves REUSES steps.
 
     An order is the steps, the expert, its rows before the tile and in all, earlier experts' rows, and the column tile.
     """
@@ -82,6 +82,7 @@ def load_tiles(
     HALVES: gl.constexpr = blocks.shape[1]
     DEPTH: gl.constexpr = blocks.shape[3]
     WEIGHT_BYTES: gl.constexpr = N * DEPTH * blocks.dtype.primitive_bitwidth // 8
+    ROW_BYTES: gl.constexpr = 0 if GATHER else 2 * K * WORKERS * ROWS
     layout: gl.constexpr = row_layout(1, K)
     row, column = gl.arange(0, WORKERS * ROWS, gl.SliceLayout(1, layout)), gl.arange(0, K, gl.SliceLayout(0, layout))
     ticket, expert, sent, turn, tiles_before, rows_before = gl.program_id(0), gl.to_tensor(0), 0, 0, 0, 0
@@ -107,9 +108,12 @@ def load_tiles(
                     if GATHER:
                         copy_rows(x_blocks.index(stage), pointers + step * K, live[:, None])
                         full_once_copied(ring, stage)
-                    mbarrier.expect(full, WEIGHT_BYTES + (0 if GATHER else 2 * K * WORKERS * ROWS))
-                    place = [matrix, column_tile * (N // HALVES), step // REUSES * DEPTH]
-                    copy_block(bank, place, full, blocks.index(stage))
+                    if REUSES == 1 or step % REUSES == 0:
+                        mbarrier.expect(full, WEIGHT_BYTES + ROW_BYTES)
+                        place = [matrix, column_tile * (N // HALVES), step // REUSES * DEPTH]
+                        copy_block(bank, place, full, blocks.index(stage))
+                    else:
+                        mbarrier.expect(full, ROW_BYTES)
                     if not GATHER:
                         copy_block(x, [rows_before + done, step * K], full, x_blocks.index(stage))
                 ticket, sent, turn = next_ticket(tickets_ptr), sent + 1, turn + steps

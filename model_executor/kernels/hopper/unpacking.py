@@ -24,8 +24,8 @@ _INT8 = """cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x4140; lop3.b32 b, a, 0x0080008
     lop3.b32 a, a, 0x007F007F, 0x43004300, 0xEA; sub.rn.bf16x2 a, a, b;"""
 _FP8 = """cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
     mov.b32 b, 0x7B807B80; mul.rn.bf16x2 a, a, b;"""
-_INT4 = """cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x4140; shr.u32 a, a, $5; lop3.b32 a, a, 0x000F000F, 0x43004300, 0xEA;
-    sub.rn.bf16x2 a, a, $4;"""
+_INT4 = "lop3.b32 a, $2, 0x000F000F, 0x43004300, 0xEA; sub.rn.bf16x2 a, a, $4;"
+_INTERLEAVE = gl.constexpr("{ .reg .b32 a, b; cvt.u32.u16 a, $1; cvt.u32.u16 b, $2; prmt.b32 $0, a, b, 0x5140; }")
 _pair_of = gluon.jit(fp4.pair_of.fn)
 _bfloat16_scales = gluon.jit(fp4.bfloat16_scales.fn)
 
@@ -34,9 +34,15 @@ def as_words(weight: Packed) -> Tensor:
     return weight.data.view(torch.int32 if weight.is_fp4 else torch.int16)
 
 
-def words_in_step(weight: Packed) -> int:
-    """In int4, the same ones also hold the group's other step."""
+def words_in_block(weight: Packed) -> int:
+    """Of each row."""
     return K.value // (8 if weight.is_fp4 else 2)
+
+
+@gluon.constexpr_function
+def steps_in_block(kind: str) -> int:
+    """In int4, the same bytes hold both halves of a group."""
+    return 2 if kind == "int4" else 1
 
 
 @gluon.constexpr_function
@@ -93,11 +99,30 @@ def _four_bit_floats(words: gl.tensor, scales: gl.tensor, FORMAT: gl.constexpr) 
 
 
 @gluon.jit
+def load_words(block: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
+    """In int4 they are kept for two steps, so two share a register: the bytes of word j, and between them j + 16's."""
+    words = block.load(_words_layout(block.shape[1]))
+    if FORMAT == "int4":
+        sides = gl.split(gl.permute(gl.reshape(words, [SET, 2, 16]), (0, 2, 1)))
+        words = gl.inline_asm_elementwise(_INTERLEAVE, "=r,h,h", sides, gl.int32, True, 1)
+        words = gl.convert_layout(words, _words_layout(16), assert_trivial=True)
+    return words
+
+
+@gluon.jit
+def _four_bit_integers(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    marked = scales.to(gl.int32, bitcast=True)
+    scale, zeros = twice((marked & -16).to(gl.float32, bitcast=True), gl.bfloat16), int4_zeros(marked, gl.bfloat16)
+    left = _pairs((words >> 4 * HALF, scale, zeros), "=h,=h,r,r,r", "int4")
+    right = _pairs((words >> 4 * HALF + 8, scale, zeros), "=h,=h,r,r,r", "int4")
+    return gl.permute(gl.join(left, right), (0, 3, 1, 2))
+
+
+@gluon.jit
 def left_operand(
-    block: gl.tensor, scales: gl.tensor, step: gl.tensor, FORMAT: gl.constexpr, GROUP: gl.constexpr, M: gl.constexpr
+    words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, FORMAT: gl.constexpr, GROUP: gl.constexpr, M: gl.constexpr
 ) -> gl.tensor:
     """A set's weights [64, K] for a product with M rows. Without groups they are unscaled, and in fp4 lack a factor."""
-    words = block.load(_words_layout(block.shape[1]))
     if GROUP is None:
         weights = _pairs((words,), "=h,=h,h", FORMAT)
     else:
@@ -105,10 +130,7 @@ def left_operand(
         if fp4.is_fp4(FORMAT):
             weights = _four_bit_floats(words, scales, FORMAT)
         elif FORMAT == "int4":
-            marked = scales.to(gl.int32, bitcast=True)
-            scale, zeros = (marked & -16).to(gl.float32, bitcast=True), int4_zeros(marked, gl.bfloat16)
-            operands = words, twice(scale, gl.bfloat16), zeros, gl.to_tensor(step % 2 * 4)
-            weights = _pairs(operands, "=h,=h,h,r,r,r", FORMAT)
+            weights = _four_bit_integers(words, scales, HALF)
         else:
             weights = _pairs((words, twice(scales, gl.bfloat16)), "=h,=h,h,r", FORMAT)
     operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(M), 2)

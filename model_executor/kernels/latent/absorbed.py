@@ -182,8 +182,8 @@ def _latent_kernel(
     pages_ptr += tl.load(page_starts_ptr + sequence)
     if OVERLAP:
         key = tl.minimum(low + tl.arange(0, _STEP), length - 1)
-        slot = (tl.load(pages_ptr + key // PAGE) * PAGE + key % PAGE).to(tl.int64)
-        prefetch(rows_ptr + slot[:, None] * WIDTH + tl.minimum(tl.arange(0, max(K // 32, 1)) * 64, WIDTH - 1)[None, :])
+        row_ptrs = rows_ptr + row_offsets(tl.load(pages_ptr + key // PAGE), key, PAGE, WIDTH)[:, None]
+        prefetch(row_ptrs + tl.minimum(tl.arange(0, max(K // 32, 1)) * 64, WIDTH - 1)[None, :])
     wait(OVERLAP)
 
     query = start.to(tl.int64) * HEADS + packed
