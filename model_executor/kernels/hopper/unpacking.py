@@ -1,7 +1,7 @@
 """From packed weights in shared memory to bfloat16 in the registers that the tensor cores take them from.
 
 Lane 4g + t gives those the rows g and g + 8, and of each eight columns the pair 2t and 2t + 1. So it reads every fourth
-word, where a word is one pair of bytes, or four pairs of four-bit floats. `kernels.packed` explains the arithmetic.
+word, where a stored word is a pair of bytes, or four pairs of four-bit floats. `kernels.packed` has the arithmetic.
 """
 
 from __future__ import annotations
@@ -122,7 +122,10 @@ def _four_bit_integers(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr) 
 def left_operand(
     words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, FORMAT: gl.constexpr, GROUP: gl.constexpr, M: gl.constexpr
 ) -> gl.tensor:
-    """A set's weights [64, K] for a product with M rows. Without groups they are unscaled, and in fp4 lack a factor."""
+    """A set's weights [64, K] for a product with M rows. In int4, they are that HALF of their group.
+
+    Without groups they are unscaled, and in fp4 they lack a factor.
+    """
     if GROUP is None:
         weights = _pairs((words,), "=h,=h,h", FORMAT)
     else:
