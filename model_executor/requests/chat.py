@@ -23,6 +23,7 @@ from model_executor.requests.formats import Format, format_of
 from model_executor.requests.history import Message
 from model_executor.requests.special_tokens import SpecialTokens, reveal
 from model_executor.requests.text import Tokenizer
+from model_executor.requests.tool_faults import tool_fault
 from model_executor.requests.tools import completed
 from model_executor.requests.trial import Trial, untagged
 
@@ -88,7 +89,12 @@ class Chat:
         if conversation.continues and "tool_calls" in messages[-1]:
             raise RequestError("continue_final_message cannot go on with a message that has tool_calls.")
         variables = self._variables(conversation)
-        messages = self._fitted(self.format.arranged(messages), variables)
+        messages = self.format.arranged(messages)
+        try:
+            messages = self._fitted(messages, variables)
+        except RequestError as error:
+            self._blame_tools(conversation, error)
+            raise
         text = self._apply(messages, variables)
         self._check_text(text)
         typed: tuple[int, ...] = ()
@@ -138,6 +144,12 @@ class Chat:
         except RequestError:
             return False
         return True
+
+    def _blame_tools(self, conversation: Conversation, error: RequestError) -> None:
+        tools = list(map(completed, conversation.tool_use.offered))
+        variables = conversation.chat_template_kwargs or {}
+        if fault := tool_fault(tools, lambda some: self._takes({**variables, "tools": some})):
+            raise RequestError(f"The chat template cannot show {fault}. Change that, or set chat_template. {error}")
 
     def _fitted(self, messages: list[Message], variables: Variables) -> list[Message]:
         """The first form of the messages of which the template shows all. If there is none, the first one's error."""

@@ -193,3 +193,41 @@ def test_gemmas_results_without_ids_name_their_own_functions(ids, names):
     question, calls, *results = calls_and_results(ids, [None] * 3)
     results = [result | {"name": name} for result, name in zip(results, names or [None] * 3, strict=True)]
     assert rendered(gemma(True), [question, calls, *results]).endswith("[{}:R][{}:R][{}:R]".format(*names or "fgh"))
+
+
+# gpt-oss's joins the default of an `enum` or a `oneOf` to a string.
+JOINS_DEFAULTS = (
+    "{% for t in tools or [] %}{{ raise_exception('Reserved.') if t.function.name == 'python' }}"
+    "{% for name, p in t.function.parameters.properties.items() %}"
+    "{{ name + '=' + p.default if p.default is defined and (p.enum or p.oneOf) }}{% endfor %}{% endfor %}"
+) + PLAIN
+
+
+def tools_with(level, name="g"):
+    properties = {"a": {"type": "integer", "default": 1}, "level": level, "z": {"type": "string"}}
+    functions = [{"name": "f"}, {"name": name, "parameters": {"properties": properties}}, {"name": "h"}]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+@pytest.mark.parametrize(
+    ("level", "cause"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 2}, "enum: [1, 2] with default: 2"),
+        ({"default": None, "enum": ["a", None]}, "default: None with enum: ['a', None]"),
+        ({"oneOf": [{}], "default": True, "description": "D"}, "oneOf: [{}] with default: True"),
+    ],
+)
+def test_a_parameter_that_the_template_fails_on_is_named(level, cause):
+    with pytest.raises(RequestError) as caught:
+        rendered(JOINS_DEFAULTS, [user("Q")], tools=tools_with(level))
+    assert f"cannot show the tool 'g': its parameter 'level' has {cause}. " in str(caught.value)
+
+
+def test_a_tool_is_blamed_only_for_its_own_fault():
+    level = {"enum": ["a"], "default": "a"}
+    assert rendered(JOINS_DEFAULTS, [user("Q")], tools=tools_with(level)) == "level=a<user>Q"
+    with pytest.raises(RequestError, match=r"cannot show the tool 'python'\. .*Reserved"):
+        rendered(JOINS_DEFAULTS, [user("Q")], tools=tools_with(level, "python"))
+    picky = "{{ raise_exception('No results.') if messages[-1].role == 'tool' }}" + JOINS_DEFAULTS
+    with pytest.raises(RequestError, match=r"^The chat template refused the messages: No results"):
+        rendered(picky, [user("Q"), calling(), RESULT], tools=tools_with(level))
