@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from model_executor.core.errors import ConfigError, RequestError
 from model_executor.core.params import EFFORTS
 from model_executor.core.prompt import Prompt
-from model_executor.core.values import first_line
+from model_executor.core.values import brief, first_line
 from model_executor.media.messages import split_media
 from model_executor.media.processor import Processor
 from model_executor.media.settings import read_chat_template
@@ -97,6 +97,7 @@ class Chat:
             raise
         text = self._apply(messages, variables)
         self._check_text(text)
+        self._require_media(text, messages, variables)
         typed: tuple[int, ...] = ()
         if not self._allow_special_tokens:
             text, typed = self._locate_typed(text, messages, variables)
@@ -177,6 +178,23 @@ class Chat:
             return self._shown_whole(spelt_out, variables)
         trial.check(text)
         return messages
+
+    def _require_media(self, text: str, messages: list[Message], variables: Variables) -> None:
+        """A template may show only users' media. It shows a part if the text changes without it."""
+        places = {  # One stands for all of its role, but an opening message is often written apart.
+            (message["role"], part["type"], index == 0): index
+            for index, message in enumerate(messages)
+            for part in history.as_parts(message)["content"]
+            if message["role"] != "user" and part["type"] != "text"
+        }
+        for (role, kind, _), index in places.items():
+            blanked = list(messages)
+            blanked[index] = history.without_media(messages[index], kind)
+            if self._apply(blanked, variables).split() == text.split():
+                raise RequestError(
+                    f"The chat template leaves out the {kind} in a message with the role {brief(role)}, so the model "
+                    "would never see it. Put it in a user's message."
+                )
 
     def _locate_typed(self, text: str, messages: list[Message], variables: Variables) -> tuple[str, tuple[int, ...]]:
         """The text and no positions, unless users' text has changed which special tokens it holds."""

@@ -55,6 +55,12 @@ def as_string(message: Message) -> Message:
     return message | {"content": "\n".join(part["text"] for part in content)}
 
 
+def without_media(message: Message, kind: str) -> Message:
+    """With an empty text in the place of each image, or of each video."""
+    blank = {"type": "text", "text": ""}
+    return message | {"content": [blank if part["type"] == kind else part for part in message["content"]]}
+
+
 def joined(first: Message, second: Message, separator: str = "\n") -> Message:
     """The second message, with the content of both."""
     if isinstance(first["content"], str) and isinstance(second["content"], str):

@@ -212,6 +212,22 @@ def test_a_chat_gets_markers_around_its_image_and_a_typed_placeholder_is_text(ch
     assert type(runner.client.prompts.format) is FORMATS["gemma"]
 
 
+def test_an_image_that_the_template_leaves_out_is_refused_with_its_role(checkpoint, start):
+    """Gemma's own shows only the texts of an opening system message."""
+    template = (
+        "{% for m in messages %}{% set opens = loop.first and m.role == 'system' %}{% for p in m.content %}"
+        "{{ '<|image|>' if p.type == 'image' and not opens else p.text ~ ' ' }}{% endfor %}{% endfor %}"
+    )
+    runner = start(checkpoint()[0], chat_template=template)
+    parts = [{"type": "image", "image": IMAGES[0]}, {"type": "text", "text": "A"}]
+    system, user = ({"role": role, "content": parts} for role in ("system", "user"))
+    for messages in ([system, user], [system, user, system]):
+        with pytest.raises(RequestError, match="template leaves out the image in a message with the role 'system'"):
+            runner.chat(messages, SCORED)
+    (result,) = runner.chat([user, system], SCORED)
+    assert result.prompt_token_ids.count(IMAGE) == 120
+
+
 @pytest.mark.parametrize(
     "shape, parameters, buffers", [("gemma-4-26b-a4b", 25_805_933_872, 2334), slow("gemma-4-31b", 31_273_086_512, 2364)]
 )
