@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -139,7 +139,7 @@ class Client:
     def embedding_width(self, pooling: Pooling) -> int:
         return self._parts.pooling.width(pooling)
 
-    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> list[list[str]]:
+    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> Iterator[list[str]]:
         """The first `most` tokens of each text, in pieces that can be pooled: alone, or each in a pair with a query."""
         return self._parts.pooling.passages(texts, most, pooling, query)
 

@@ -73,16 +73,17 @@ class Cutter:
         room = room_for_text(limit, taken_by(None if query is None else ""))
         return max(limit - taken_by(query), (room + 1) // 2)
 
-    def passages(self, text: str, most: int, size: int) -> list[str]:
-        """The text's first `most` tokens, `size` at a time."""
-        spans = self._backend.encode(text, add_special_tokens=False).offsets[:most]
-        groups = (spans[first : first + size] for first in range(0, len(spans), size))
-        return [text[group[0][0] : group[-1][1]] for group in groups] or [""]
+    def passages(self, texts: Sequence[str], most: int, size: int) -> Iterator[list[str]]:
+        """Each text's first `most` tokens, `size` at a time. Texts are tokenised as they are asked for."""
+        for indices in _groups(dict(enumerate(texts))):
+            group = [texts[index] for index in indices]
+            for text, encoding in zip(group, self._backend.encode_batch(group, add_special_tokens=False), strict=True):
+                count, span = min(len(encoding), most), encoding.token_to_chars
+                ends = ((first, min(first + size, count) - 1) for first in range(0, count, size))
+                yield [text[span(first)[0] : span(last)[1]] for first, last in ends] or [""]
 
     def _in_groups(self, texts: Mapping[int, str], prefix: str = "") -> Iterator[tuple[int, Tokenized]]:
-        ends = dict(zip(texts, accumulate(map(len, texts.values())), strict=True))
-        for _, members in groupby(texts, lambda index: ends[index] // _CHARACTERS_AT_ONCE):
-            group = list(members)
+        for group in _groups(texts):
             yield from zip(group, self._tokenize([prefix + texts[index] for index in group]), strict=True)
 
     def _tokenize(self, texts: list[str]) -> list[Tokenized]:
@@ -96,6 +97,12 @@ class Cutter:
         if len(ids) <= count:
             return ids
         return ids[len(ids) - count :] if self._keeps_end else ids[:count]
+
+
+def _groups(texts: Mapping[int, str]) -> Iterator[list[int]]:
+    """The indices of the texts that are tokenised in one call."""
+    ends = dict(zip(texts, accumulate(map(len, texts.values())), strict=True))
+    return (list(members) for _, members in groupby(texts, lambda index: ends[index] // _CHARACTERS_AT_ONCE))
 
 
 def _own_backend(tokenizer: Any, lower_case: bool) -> Any:

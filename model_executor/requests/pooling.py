@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -130,12 +130,14 @@ class PoolingAdmission:
 
         admit_each(len(prompts), check)
         texts = {index: text for index, text in enumerate(prompts) if isinstance(text, str)}
-        tokenized = dict(self._text_cutter.tokenize(texts, query)) if self._text_cutter else {}
+        # They come in order and on demand, so a text that is too long is refused before the rest are tokenised.
+        tokenized = self._text_cutter.tokenize(texts, query) if self._text_cutter else None
 
         def admit(index: int) -> Request:
             pooling = options[index]
-            if index in tokenized:
-                inputs, uncut_length = self._from_text(tokenized[index], pooling.cut_to)
+            if tokenized is not None and index in texts:
+                _, text = next(tokenized)
+                inputs, uncut_length = self._from_text(text, pooling.cut_to)
             else:
                 inputs, uncut_length = self._from_prompt(as_prompt(prompts[index]), pooling.cut_to)
             request = self._admission.request(inputs)
@@ -146,14 +148,14 @@ class PoolingAdmission:
 
         return admit_each(len(prompts), admit)
 
-    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> list[list[str]]:
+    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> Iterator[list[str]]:
         cutter = self._cutter
         if cutter is None:
             raise RequestError("To split documents needs a fast tokenizer.")
         for text in (query or "", *texts):
             self._prompts.check_text(text, may_be_empty=True)
         room = cutter.room_beside(query, pooling.cut_to or self._limit)
-        return [cutter.passages(text, most, room) for text in texts]
+        return cutter.passages(texts, most, room)
 
     def _cut_to(self, params: PoolingParams) -> int | None:
         count = params.truncate_prompt_tokens

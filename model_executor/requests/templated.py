@@ -43,8 +43,10 @@ class TemplateCutter(Cutter):
             )
         first = [] if query is None else [query]
         rendered = {index: self._render([*first, text]) for index, text in texts.items()}
-        for index, whole in self._in_groups(rendered):
-            yield index, whole if query is None else Tokenized((*whole.texts, []), (*whole.lengths, 0))
+        wholes = self._in_groups(rendered)
+        if query is None:
+            return wholes
+        return ((index, Tokenized((*whole.texts, []), (*whole.lengths, 0))) for index, whole in wholes)
 
     def length(self, tokenized: Tokenized) -> int:
         return tokenized.lengths[0]

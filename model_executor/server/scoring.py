@@ -151,16 +151,15 @@ class CohereRerankCall(RerankCall):
         beside = body.query if self.is_cross_encoder else None
         pooling = self.client.pooling(body.params("score" if self.is_cross_encoder else "embed"))
         passages = self.client.passages(body.documents, body.max_tokens_per_doc, pooling, beside)
-        self._owners = [index for index, texts in enumerate(passages) for _ in texts]
-        if len(self._owners) > MAX_PASSAGES:
-            raise field_error(
-                "documents", f"make over {MAX_PASSAGES} passages. Split them, or lower max_tokens_per_doc."
-            )
-        places = {
-            f"documents[{index}], passage {number}": text
-            for index, texts in enumerate(passages)
-            for number, text in enumerate(texts, 1)
-        }
+        self._owners: list[int] = []
+        places: dict[str, str] = {}
+        for index, texts in enumerate(passages):
+            self._owners += [index] * len(texts)
+            if len(self._owners) > MAX_PASSAGES:
+                raise field_error(
+                    "documents", f"make over {MAX_PASSAGES} passages. Split them, or lower max_tokens_per_doc."
+                )
+            places |= {f"documents[{index}], passage {number}": text for number, text in enumerate(texts, 1)}
         self.compare(body, "query", body.query, places)
 
     def scores(self) -> list[float]:

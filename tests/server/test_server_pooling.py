@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from model_executor.requests import cutting
 from tests.support.serving import hosted
 from tests.support.tiny import token_ids
 from tests.support.tiny_pooling import hidden_of, save_bert, text_of, unit
@@ -136,3 +137,26 @@ def test_the_limits_on_texts_and_passages(start, tmp_path):
             assert "2048" in api.post(route, documents=texts, **{field: ""}).json()["error"]["message"]
         short_passages = api.post("/v2/rerank", query="", documents=texts[:2001], truncate_prompt_tokens=4)
         assert "10000 passages" in short_passages.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "message", "needed"),
+    [("/v2/rerank", "10000 passages", 51), ("/rerank", "documents[0]: The pair is too long", 1)],
+)
+def test_no_document_is_tokenised_after_the_one_that_passes_a_limit(
+    route, message, needed, start, tmp_path, monkeypatch
+):
+    save_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
+    tokenised = []
+
+    def one_at_a_time(texts):
+        for index, text in texts.items():
+            tokenised.append(text)
+            yield [index]
+
+    monkeypatch.setattr(cutting, "_groups", one_at_a_time)
+    fields = {"truncate_prompt_tokens": 4} if route == "/v2/rerank" else {}  # which makes a passage of each token
+    with hosted(start(tmp_path)) as api:
+        answer = api.post(route, query="", documents=[LONG] * 500, **fields)
+    assert message in answer.json()["error"]["message"]
+    assert tokenised.count(LONG) == needed
