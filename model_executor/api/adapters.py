@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from model_executor.core.errors import CheckpointError, ConfigError
 from model_executor.kernels.low_rank import MAX_ADAPTERS
-from model_executor.loaders.peft_files import PeftFiles
+from model_executor.loaders.adapter_layout import check_shapes
+from model_executor.loaders.peft_files import PeftFiles, StoredAdapter
 from model_executor.loaders.peft_options import MERGE
+from model_executor.loaders.peft_tensors import read_shapes
 from model_executor.requests.adapter_names import AdapterNames
 from model_executor.weights.weight_map import some_keys
 from model_executor.worker.memory import memory_of
@@ -21,13 +23,17 @@ class AdapterControl:
         self._warmup = warmup
         self.names = AdapterNames()
 
-    def add(self, name: str | None, files: PeftFiles, *, warm_up: bool = False) -> None:
-        """Without a name it is the model's own. With `warm_up`, any new launches are compiled and captured."""
-        adapters = self._worker.adapters
+    def check(self, stored: StoredAdapter) -> None:
+        """Comes before `add`, so that an adapter that cannot fit the model is not read."""
         if sealed := self._worker.model.sealed:
             raise ConfigError(f"Adapters need a model file, and {sealed}. {MERGE}")
         if self._worker.invariant:
             raise ConfigError(f"batch_invariant does not cover adapters. {MERGE}")
+        check_shapes(self._worker.model, read_shapes(stored))
+
+    def add(self, name: str | None, files: PeftFiles, *, warm_up: bool = False) -> None:
+        """Without a name it is the model's own. With `warm_up`, any new launches are compiled and captured."""
+        adapters = self._worker.adapters
         if name in self.names.all():
             raise ConfigError(f"There is an adapter {name!r} already. Remove it first, or choose another name.")
         self._free_idle()

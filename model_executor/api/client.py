@@ -22,7 +22,7 @@ from model_executor.core.errors import RequestError
 from model_executor.core.params import Pooling, Sampling
 from model_executor.core.prompt import ModelInputs, Prompt
 from model_executor.layers import ImageMoE, TextMoE
-from model_executor.loaders.peft_files import read_adapter
+from model_executor.loaders.peft_files import find_adapter
 from model_executor.requests.conversation import Conversation
 from model_executor.requests.feed import Feed
 from model_executor.requests.prompts import PromptReader
@@ -202,8 +202,11 @@ class Client:
     def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Its files are read while the engine goes on."""
         [folder] = replace(self.settings, adapters={name: source}).adapters.values()  # type: ignore[dict-item]
-        parts, files = self._parts, read_adapter(folder)
+        parts, stored = self._parts, find_adapter(folder)
         engine = self._engine
+        with engine.exclusive():
+            parts.adapters.check(stored)
+        files = stored.read()
         with engine.exclusive(), engine.worker.link.compiling(), torch.inference_mode(False), torch.no_grad():
             parts.adapters.add(name, files, warm_up=self.settings.warmup)
 

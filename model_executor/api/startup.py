@@ -21,7 +21,6 @@ from model_executor.engine.speculation import SpeculatingEngine
 from model_executor.loaders.build import build_model, choose_device, require_cache_support
 from model_executor.loaders.checkpoint import Checkpoint
 from model_executor.loaders.fill import fill_model
-from model_executor.loaders.peft_files import read_adapter
 from model_executor.loaders.tokenizer import load_tokenizer
 from model_executor.media.processor import Processor
 from model_executor.models import Model
@@ -138,8 +137,7 @@ def _assemble(
     phases.end("tokenizer and processor")
     source = Source(model, settings, checkpoint, state_dict, shard)
     drafter = build_drafter(source)
-    own_adapter = checkpoint.read_adapter()
-    adapter_files = {name: read_adapter(source) for name, source in settings.adapters.items()}
+    stored_adapters = checkpoint.find_adapters(settings)
     fill_model(model, settings, checkpoint, device, state_dict)
     if drafter is not None:
         drafter.load(source, device)
@@ -165,10 +163,9 @@ def _assemble(
         torch.cuda.device_of(model.embed_tokens.weight),
         worker.link.compiling(),
     ):
-        if own_adapter is not None:
-            adapters.add(None, own_adapter)
-        for name, files in adapter_files.items():
-            adapters.add(name, files)
+        for name, stored in stored_adapters.items():
+            adapters.check(stored)
+            adapters.add(name, stored.read())
         if settings.warmup:
             warmup.compile()
         if device.type == "cuda" and causal and (settings.warmup or settings.kv_cache_tokens is None):

@@ -75,7 +75,6 @@ def _short(value: Any) -> Any:
 def _model_checksum(settings: Settings) -> str:
     """Of the content, not the name: a folder may be moved or downloaded again, and a trainer may save over it."""
     from model_executor.loaders.checkpoint import Checkpoint
-    from model_executor.loaders.peft_files import read_adapter
 
     checkpoint = Checkpoint.of(settings)
     paths = sorted(path for pattern in _MODEL_FILES for path in checkpoint.folder.glob(pattern))
@@ -84,8 +83,9 @@ def _model_checksum(settings: Settings) -> str:
     checksum = 0
     for path in filter(Path.is_file, paths):
         checksum = _sampled_checksum(path, checksum)
-    for adapter in filter(None, [checkpoint.read_adapter(), *map(read_adapter, settings.adapters.values())]):
-        checksum = zlib.crc32(adapter.digest(), checksum)
+    for adapter in checkpoint.find_adapters(settings).values():
+        checksum = zlib.crc32(json.dumps(adapter.config).encode(), checksum)
+        checksum = _sampled_checksum(adapter.path, checksum)
     return f"#{checksum:08x}"
 
 

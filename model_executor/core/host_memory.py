@@ -19,6 +19,10 @@ def free_host_bytes(root: Path = Path("/")) -> int:
     return max(min([psutil.virtual_memory().available, *_left_in_cgroups(root)]), 0)
 
 
+def free_bytes_with_swap() -> int:
+    return free_host_bytes() + psutil.swap_memory().free
+
+
 def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 

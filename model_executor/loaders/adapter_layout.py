@@ -51,6 +51,11 @@ def lay_out(model: Model, adapter: PeftTensors) -> dict[Matrix, Placed]:
     return _Layout(model, adapter).placed()
 
 
+def check_shapes(model: Model, adapter: PeftTensors) -> None:
+    """What `lay_out` refuses without the tensors' values."""
+    _Layout(model, adapter).check_shapes()
+
+
 class _Layout:
     def __init__(self, model: Model, adapter: PeftTensors) -> None:
         self._model = model
@@ -71,6 +76,13 @@ class _Layout:
         dtype = self._model.embed_tokens.weight.dtype
         return {matrix: _stacked(matrix, pieces, dtype) for matrix, pieces in self._pieces.items()}
 
+    def check_shapes(self) -> None:
+        for key, tensor in self._adapter.copies.items():
+            self._require_unchanged(key, tensor)
+        for pair in self._adapter.pairs:
+            if name := self._target(pair.weight):
+                self._is_turned(pair, name)
+
     def _target(self, key: str) -> str | None:
         """None for a part of the checkpoint that the model does not run."""
         name = self._map.target(key)
@@ -82,6 +94,8 @@ class _Layout:
             return
         slot = self._slots.get(name)
         if isinstance(slot, Slot) and isinstance(slot.view, Tensor) and tensor.shape == slot.shape:
+            if tensor.is_meta:
+                return
             own = slot.cut.narrow(tensor) if slot.cut else tensor
             ours = slot.view.cpu().reshape(own.shape)
             if ours.equal(own.to(ours.dtype)) or own.equal(ours.to(own.dtype)):
@@ -92,17 +106,14 @@ class _Layout:
         name = self._target(pair.weight)
         if name is None:
             return
-        slot = self._slots.get(name)
-        if slot is None or len(slot.shape) not in (2, 3):
-            raise self._error(f"changes {pair.weight}, which is no matrix of this model")
+        a, b = self._factors(pair, name)
+        slot = self._slots[name]
         if name == _EMBEDDING:
             tokens, width = slot.shape
-            [a], [b] = self._factors(pair, name, (width, tokens))
             # Each rank takes all of it, since it is added to the sum of the ranks' rows.
             whole = Matrix(self._model.embed_tokens, "weight", 1, width, tokens)
-            self._pieces[whole][0].append(_Piece(torch.arange(width), a, b, (pair.weight, 0)))
+            self._pieces[whole][0].append(_Piece(torch.arange(width), a[0], b[0], (pair.weight, 0)))
             return
-        a, b = self._factors(pair, name, slot.shape)
         if not (a.any() and b.any()):  # Training on text leaves a tower's factors as they began.
             return
         parts = [self._slots[part] for part in slot.parts] if isinstance(slot, Joined) else [slot]
@@ -112,8 +123,19 @@ class _Layout:
             assert isinstance(part, Slot)
             self._place_part(pair.weight, name, part, a[own.start // b.shape[1]], rows[own])
 
-    def _factors(self, pair: Pair, name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    def _factors(self, pair: Pair, name: str) -> tuple[Tensor, Tensor]:
         """[count, rank, inputs] and [count, outputs, rank], in float32 and scaled."""
+        turned = self._is_turned(pair, name)
+        a = pair.a.float().unflatten(0, (-1, pair.rank))
+        b = pair.b.float().unflatten(1, (pair.rank, -1)).permute(2, 0, 1)
+        return (b.mT, a.mT * pair.scale) if turned else (a, b * pair.scale)
+
+    def _is_turned(self, pair: Pair, name: str) -> bool:
+        """Whether lora_A meets the outputs. Raises if the factors fit the matrix in neither way."""
+        slot = self._slots.get(name)
+        if slot is None or len(slot.shape) not in (2, 3):
+            raise self._error(f"changes {pair.weight}, which is no matrix of this model")
+        shape = slot.shape[::-1] if name == _EMBEDDING else slot.shape
         count, outputs, inputs = math.prod(shape[:-2]), *shape[-2:]
         wide = count * pair.rank
         given = pair.a.shape, pair.b.shape
@@ -126,10 +148,8 @@ class _Layout:
                 "Was it trained on another base?"
             )
         if usual and turned:  # The matrices are square.
-            turned = self._adapter.options.swaps_factors(_matches(self._map.transposed, name))
-        a = pair.a.float().unflatten(0, (count, pair.rank))
-        b = pair.b.float().unflatten(1, (pair.rank, count)).permute(2, 0, 1)
-        return (b.mT, a.mT * pair.scale) if turned else (a, b * pair.scale)
+            return self._adapter.options.swaps_factors(_matches(self._map.transposed, name))
+        return turned
 
     def _place_part(self, key: str, name: str, slot: Slot, a: Tensor, b: Tensor) -> None:
         if not slot.view.numel():  # It is another rank's.

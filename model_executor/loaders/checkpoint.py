@@ -16,7 +16,7 @@ from model_executor.loaders.generation_config import GENERATION_CONFIG, read_gen
 from model_executor.loaders.hub import PROCESSOR_FILES, HubRepo
 from model_executor.loaders.manifest import read_manifest
 from model_executor.loaders.overrides import with_overrides
-from model_executor.loaders.peft_files import PeftFiles, read_adapter_config, read_adapter_in
+from model_executor.loaders.peft_files import StoredAdapter, find_adapter, find_adapter_in, read_adapter_config
 from model_executor.loaders.peft_options import MERGE
 from model_executor.loaders.quantized_formats.modelopt import with_modelopt_config
 from model_executor.loaders.tensors import SafetensorsSource
@@ -97,8 +97,12 @@ class Checkpoint:
         vars(view).update(folder=folder, _repo=repo)
         return view
 
-    def read_adapter(self) -> PeftFiles | None:
-        return None if self.adapter is None else read_adapter_in(self.adapter, *self._adapter_place)
+    def find_adapters(self, settings: Settings) -> dict[str | None, StoredAdapter]:
+        """The model's own, under None, and those of the setting."""
+        found: dict[str | None, StoredAdapter] = {}
+        if self.adapter is not None:
+            found[None] = find_adapter_in(self.adapter, *self._adapter_place)
+        return found | {name: find_adapter(source) for name, source in settings.adapters.items()}
 
     def refuse_adapters(self, settings: Settings, command: str) -> None:
         """For a command that works on the base weights alone."""

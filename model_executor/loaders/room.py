@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 
 from model_executor.core.errors import ConfigError
-from model_executor.core.host_memory import free_host_bytes
+from model_executor.core.host_memory import free_bytes_with_swap
 from model_executor.models import Model
 
 _REMEDY = "`model-executor inspect` says which `quantization` would make them fit."
@@ -19,7 +18,7 @@ def room_for_weights(model: Model, device: torch.device) -> Iterator[None]:
     sizes = {name: weight.nbytes for name, weight in model.named_parameters()}
     size = sum(sizes.values()) - (sizes.get("lm_head.weight", 0) if model.config.tied_head else 0)
     taken = f"The weights take {size / 2**30:.1f} GiB"
-    if device.type == "cpu" and size > (free := free_host_bytes() + psutil.swap_memory().free):
+    if device.type == "cpu" and size > (free := free_bytes_with_swap()):
         raise ConfigError(f"{taken}, but the host has {free / 2**30:.1f} GiB free. {_REMEDY}")
     try:
         yield

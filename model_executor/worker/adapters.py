@@ -14,7 +14,7 @@ from model_executor.kernels.low_rank import Updates
 from model_executor.layers.low_rank import LowRank, RowAdapters
 from model_executor.loaders.adapter_layout import Matrix, lay_out
 from model_executor.loaders.peft_files import PeftFiles
-from model_executor.loaders.peft_tensors import PeftTensors
+from model_executor.loaders.peft_tensors import PeftTensors, read_tensors
 from model_executor.models import Model
 from model_executor.worker.inputs import Chunks, StepInputs
 from model_executor.worker.link import Link
@@ -65,7 +65,7 @@ class Adapters:
         with self._link.together("adapters.load", slot, sizes):
             files = PeftFiles(*map(self._shared, sizes, files or [b""] * len(sizes)))
             try:
-                self._put(slot, PeftTensors(files))
+                self._put(slot, read_tensors(files))
             except ModelExecutorError as error:
                 failure = error
             except torch.OutOfMemoryError:

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model_executor import CheckpointError
+from model_executor import CheckpointError, ConfigError
+from model_executor.loaders import peft_files
 from tests.support import tiny, tiny_delta, tiny_gemma4
 from tests.support.adapters import ATTENTION, EXPERTS, MLP, assert_batch_matches, by_hand, by_peft, configure
 
@@ -168,3 +169,26 @@ def test_bad_tensors_are_refused_and_change_nothing(saved, start, tmp_path):
         runner.add_adapter("bad", path.parent)
     assert runner.adapters == ["good"]
     assert_batch_matches(runner, references)
+
+
+@pytest.mark.parametrize(
+    ("rank", "extra", "free", "error", "message"),
+    [
+        (5, {}, 2**30, CheckpointError, r"factors \[4, 64\] and \[64, 4\]"),
+        (4, {"lm_head.weight": torch.ones(3, 3)}, 2**30, CheckpointError, "lm_head.weight, which is neither"),
+        (4, {"lm_head.weight": torch.ones(2**19)}, 2**22, ConfigError, "has 2 MiB, .* half of the 4 MiB"),
+    ],
+)
+def test_a_wrong_or_huge_file_is_refused_unread(rank, extra, free, error, message, saved, start, tmp_path, monkeypatch):
+    folder, base = saved("llama")
+    by_hand(base, tmp_path, 4, ["q_proj"])
+    configure(tmp_path, r=rank)
+    path = tmp_path / "adapter_model.safetensors"
+    save_file(load_file(path) | extra, path)
+    runner = start(folder)
+    monkeypatch.setattr(peft_files, "free_bytes_with_swap", lambda: free)
+    monkeypatch.setattr(peft_files.StoredAdapter, "read", lambda self: pytest.fail("The file was read."))
+    with pytest.raises(error, match=message):
+        runner.add_adapter("a", tmp_path)
+    with pytest.raises(error, match=message):
+        start(folder, adapters={"a": tmp_path})
