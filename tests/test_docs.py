@@ -34,6 +34,7 @@ from model_executor.config.settings import Settings
 from model_executor.core import params
 from model_executor.core.checkpoint_file import MAX_TEXT_BYTES
 from model_executor.core.registry import REGISTRIES
+from model_executor.kernels.experts import _UNPACKED_BYTES
 from model_executor.kernels.low_rank import MAX_ADAPTERS
 from model_executor.loaders.plugins import import_plugins
 from model_executor.media import images, videos
@@ -298,6 +299,11 @@ def test_every_route_is_listed():
     listed = re.findall(r"`(?:GET |POST )?(/[^`]+)`", PAGES["server"].read_text())
     routes = {route.path_format.replace("{name}", "NAME") for route in make_app(Gate(Keys(None))).routes}
     assert set(listed) == routes
+
+
+@pytest.mark.parametrize("page", ["command-line", "quantization"])
+def test_the_copy_that_inspect_leaves_out_is_stated(page):
+    assert f"up to {_UNPACKED_BYTES / 2**30} GiB of experts" in PAGES[page].read_text()
 
 
 def test_the_limits_are_the_codes():
