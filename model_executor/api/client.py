@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +22,7 @@ from model_executor.core.errors import RequestError
 from model_executor.core.params import Pooling, Sampling
 from model_executor.core.prompt import ModelInputs, Prompt
 from model_executor.layers import ImageMoE, TextMoE
-from model_executor.loaders.peft_files import read_adapter
+from model_executor.loaders.peft_files import find_adapter
 from model_executor.requests.conversation import Conversation
 from model_executor.requests.feed import Feed
 from model_executor.requests.prompts import PromptReader
@@ -139,7 +139,7 @@ class Client:
     def embedding_width(self, pooling: Pooling) -> int:
         return self._parts.pooling.width(pooling)
 
-    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> list[list[str]]:
+    def passages(self, texts: Sequence[str], most: int, pooling: Pooling, query: str | None) -> Iterator[list[str]]:
         """The first `most` tokens of each text, in pieces that can be pooled: alone, or each in a pair with a query."""
         return self._parts.pooling.passages(texts, most, pooling, query)
 
@@ -202,8 +202,11 @@ class Client:
     def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Its files are read while the engine goes on."""
         [folder] = replace(self.settings, adapters={name: source}).adapters.values()  # type: ignore[dict-item]
-        parts, files = self._parts, read_adapter(folder)
+        parts, stored = self._parts, find_adapter(folder)
         engine = self._engine
+        with engine.exclusive():
+            parts.adapters.check(stored)
+        files = stored.read()
         with engine.exclusive(), engine.worker.link.compiling(), torch.inference_mode(False), torch.no_grad():
             parts.adapters.add(name, files, warm_up=self.settings.warmup)
 

@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from model_executor.core.errors import ConfigError, RequestError
 from model_executor.core.params import EFFORTS
 from model_executor.core.prompt import Prompt
-from model_executor.core.values import first_line
+from model_executor.core.values import brief, first_line
 from model_executor.media.messages import split_media
 from model_executor.media.processor import Processor
 from model_executor.media.settings import read_chat_template
@@ -23,6 +23,7 @@ from model_executor.requests.formats import Format, format_of
 from model_executor.requests.history import Message
 from model_executor.requests.special_tokens import SpecialTokens, reveal
 from model_executor.requests.text import Tokenizer
+from model_executor.requests.tool_faults import tool_fault
 from model_executor.requests.tools import completed
 from model_executor.requests.trial import Trial, untagged
 
@@ -88,9 +89,15 @@ class Chat:
         if conversation.continues and "tool_calls" in messages[-1]:
             raise RequestError("continue_final_message cannot go on with a message that has tool_calls.")
         variables = self._variables(conversation)
-        messages = self._fitted(self.format.arranged(messages), variables)
+        messages = self.format.arranged(messages)
+        try:
+            messages = self._fitted(messages, variables)
+        except RequestError as error:
+            self._blame_tools(conversation, error)
+            raise
         text = self._apply(messages, variables)
         self._check_text(text)
+        self._require_media(text, messages, variables)
         typed: tuple[int, ...] = ()
         if not self._allow_special_tokens:
             text, typed = self._locate_typed(text, messages, variables)
@@ -139,6 +146,12 @@ class Chat:
             return False
         return True
 
+    def _blame_tools(self, conversation: Conversation, error: RequestError) -> None:
+        tools = list(map(completed, conversation.tool_use.offered))
+        variables = conversation.chat_template_kwargs or {}
+        if fault := tool_fault(tools, lambda some: self._takes({**variables, "tools": some})):
+            raise RequestError(f"The chat template cannot show {fault}. Change that, or set chat_template. {error}")
+
     def _fitted(self, messages: list[Message], variables: Variables) -> list[Message]:
         """The first form of the messages of which the template shows all. If there is none, the first one's error."""
         errors = []
@@ -165,6 +178,23 @@ class Chat:
             return self._shown_whole(spelt_out, variables)
         trial.check(text)
         return messages
+
+    def _require_media(self, text: str, messages: list[Message], variables: Variables) -> None:
+        """A template may show only users' media. It shows a part if the text changes without it."""
+        places = {  # One stands for all of its role, but an opening message is often written apart.
+            (message["role"], part["type"], index == 0): index
+            for index, message in enumerate(messages)
+            for part in history.as_parts(message)["content"]
+            if message["role"] != "user" and part["type"] != "text"
+        }
+        for (role, kind, _), index in places.items():
+            blanked = list(messages)
+            blanked[index] = history.without_media(messages[index], kind)
+            if self._apply(blanked, variables).split() == text.split():
+                raise RequestError(
+                    f"The chat template leaves out the {kind} in a message with the role {brief(role)}, so the model "
+                    "would never see it. Put it in a user's message."
+                )
 
     def _locate_typed(self, text: str, messages: list[Message], variables: Variables) -> tuple[str, tuple[int, ...]]:
         """The text and no positions, unless users' text has changed which special tokens it holds."""
