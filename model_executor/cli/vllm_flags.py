@@ -64,7 +64,7 @@ FLAGS: dict[str, Meaning] = {
     "--disable-custom-all-reduce": Needless("ranks always use NCCL"),
     "--trust-remote-code": Needless("a checkpoint's code is never run, and a model that needs it is refused"),
     "--swap-space": Needless("a request that gives way is computed again, not swapped", takes_value=True),
-    "--seed": Refused("Give --sampling '{seed: N}', or a seed in each call."),
+    "--seed": Refused("Leave it out, or give a seed in each call whose answer must repeat."),
     "--generation-config --override-generation-config": Refused(
         "Give the defaults as --sampling '{temperature: 1}'.", idle=("auto",)
     ),

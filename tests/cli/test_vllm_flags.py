@@ -61,6 +61,12 @@ def test_the_others_say_what_to_use(flags, advice, capsys):
     assert advice in capsys.readouterr().err
 
 
+def test_the_seed_is_not_to_become_that_of_every_call(capsys):
+    assert main(["serve", "org/model", "--seed", "0"]) == 2
+    message = capsys.readouterr().err
+    assert "Leave it out, or give a seed in each call" in message and "--sampling" not in message
+
+
 def test_one_start_names_all_that_is_wrong(capsys):
     line = "serve org/model --enforce-eager --tensor-paralel-size 2 -dp 2 --made-up=hunter2"
     assert main(line.split()) == 2
