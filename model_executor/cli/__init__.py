@@ -10,12 +10,11 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from importlib import import_module
 
 import model_executor
 from model_executor.cli.log import LEVELS, start_log
-from model_executor.cli.signals import exiting_on_signals
+from model_executor.cli.signals import exiting_on_signals, stopping_at_once
 from model_executor.core.errors import ConfigError, ModelExecutorError
 
 COMMANDS = ("run", "chat", "embed", "serve", "inspect", "check", "export", "list", "bench", "tune")
@@ -29,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.log_level is not None:  # Otherwise Python prints warnings as bare lines.
             start_log(arguments.log_level)
         _follow_rank_0(arguments)
-        with nullcontext() if arguments.command == "serve" else exiting_on_signals():  # A server finishes its calls.
+        with stopping_at_once() if arguments.command == "serve" else exiting_on_signals():
             status = arguments.run(arguments) or 0
         sys.stdout.flush()
         return status

@@ -1,17 +1,21 @@
-"""SIGTERM and SIGHUP end a command as Ctrl-C does, so that its drafts, locks and workers go with it."""
+"""How signals end a command, so that its drafts, locks and workers go with it."""
 
+import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+logger = logging.getLogger(__name__)
+
 _STOPS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP.
 
 
 @contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """Within the block they raise `SystemExit`, with the status that a shell gives a process that they kill."""
+    """SIGTERM and SIGHUP act as Ctrl-C does, but raise `SystemExit` with the status that a shell gives for them."""
     ctrl_c = signal.getsignal(signal.SIGINT)
     received: list[int] = []
 
@@ -34,4 +38,21 @@ def exiting_on_signals() -> Iterator[None]:
             for number in _STOPS:
                 if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
                     restore.callback(signal.signal, number, signal.signal(number, stop))
+        yield
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For a server that has no calls to finish. While it serves, its own handlers stand in for these."""
+
+    def stop(number: int, _: FrameType | None) -> None:
+        try:
+            logger.info("%s: shutting down at once.", signal.Signals(number).name)
+        finally:
+            os._exit(0)  # An exception would wait for the threads that download. The other ranks end with this one.
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                restore.callback(signal.signal, number, signal.signal(number, stop))
         yield

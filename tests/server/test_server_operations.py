@@ -4,6 +4,9 @@ import logging
 import os
 import re
 import signal
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
@@ -13,7 +16,8 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from model_executor import ModelExecutorError, __version__
 from model_executor.server.hosting import Server
 from model_executor.server.options import ServerOptions
-from tests.support.serving import Api, eventually, healthy, hosted, launched
+from tests.support import mock_hub
+from tests.support.serving import ROOT, SMALL, Api, eventually, healthy, hosted, launched
 from tests.support.tiny_text import with_tokenizer
 
 SECRET = "hunter2"
@@ -130,6 +134,56 @@ def test_the_command_logs_its_start_its_calls_and_its_end_with_times(folder):
         "The server has stopped",
     ):
         assert re.search(rf"^\d{{4}}-\d\d-\d\dT[\d:+-]+ INFO {line}", log, re.MULTILINE), log
+
+
+def stop_while_loading(model, flags, environment, reached, number):
+    command = [sys.executable, "-m", "model_executor", "serve", str(model), "--port", "0", *SMALL, *flags]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, cwd=ROOT, env=os.environ | environment
+    ) as process:
+        try:
+            eventually(lambda: reached() or process.poll() is not None)
+            process.send_signal(number)
+            _, log = process.communicate(timeout=120)  # The ranks hold the pipe too, so its end is also theirs.
+        finally:
+            process.kill()
+    assert process.returncode == 0 and f"INFO {number.name}: shutting down at once." in log, log
+    assert "Ready" not in log and "Traceback" not in log, log
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_does_not_wait_for_a_download(number, folder, tmp_path):
+    downloading, over = threading.Event(), threading.Event()
+
+    class Stalling(mock_hub.Hub):
+        def answer(self, method, path):
+            if path.endswith(".safetensors"):
+                downloading.set()
+                over.wait()
+            return super().answer(method, path)
+
+    hub = Stalling()
+    hub.publish(folder)
+    with mock_hub.serving(hub) as address:
+        environment = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        try:
+            stop_while_loading(mock_hub.REPO, [], environment, downloading.is_set, number)
+        finally:
+            over.set()
+
+
+def test_sigterm_while_ranks_load_leaves_none_of_them(folder, tmp_path):
+    loading = tmp_path / "loading"
+    plugin = tmp_path / "stall.py"
+    plugin.write_text(
+        "import pathlib, sys, threading\n"
+        "if sys.argv == ['-c']:  # in the other rank\n"
+        f"    pathlib.Path({str(loading)!r}).touch()\n"
+        "    threading.Event().wait()\n"
+    )
+    flags = ["-tp", "2", "--plugins", str(plugin)]
+    stop_while_loading(folder, flags, {"TMPDIR": str(tmp_path)}, loading.exists, signal.SIGTERM)
+    assert not list(tmp_path.glob("model-executor-*"))
 
 
 @pytest.mark.slow
