@@ -15,12 +15,16 @@ from model_executor.core.text_file import decode_text, parse_json
 from model_executor.core.values import BadValue, boolean, brief, first_line, number, one_of, whole
 
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_VLLM_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 MOST_DRAFTS = 15  # With its last token, a sequence's rows then fit a page.
 MAX_TEMPLATE_BYTES = 2**20
 
 
 def count(value: Any) -> int:
-    return whole(1)(from_text(value))
+    value = from_text(value)
+    if isinstance(value, str) and (short := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value.strip())):
+        raise BadValue(f"written in digits, as {round(float(short[1]) * _VLLM_UNITS[short[2]])}.")
+    return whole(1)(value)
 
 
 def count_or_auto(value: Any) -> int | None:
@@ -28,6 +32,11 @@ def count_or_auto(value: Any) -> int | None:
         return None if str(value).strip().lower() == "auto" else count(value)
     except BadValue as wanted:
         raise BadValue(f"auto or {wanted}") from None
+
+
+def model_length(value: Any) -> int | None:
+    """-1 is vLLM's other name for auto."""
+    return None if str(value).strip() == "-1" else count_or_auto(value)
 
 
 def share(value: Any) -> float:

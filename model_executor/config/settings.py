@@ -39,7 +39,7 @@ class Settings:
         one_of("checkpoint", "random"), "checkpoint", "checkpoint, or random to time a model without its weights."
     )
     max_model_len: int | None = option(
-        checks.count_or_auto,
+        checks.model_length,
         None,
         "The most tokens in a request, prompt and output together; auto is the checkpoint's.",
     )

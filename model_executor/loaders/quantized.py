@@ -108,7 +108,7 @@ def lay_out_by_config(
         if name != form.scheme_name:
             raise ConfigError(
                 f"quantization asks for {part} in {name}, but the checkpoint is already quantised with {form.name}. "
-                "Leave the setting out, or load the unquantised checkpoint."
+                "Leave the setting out, since a quantised checkpoint needs no flag, or load the unquantised one."
             )
     if floats is None:
         _lay_out(model, layers, form, lambda slot: slot if form.leaves_out(slot) else None)

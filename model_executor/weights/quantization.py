@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from model_executor.config.spelling import ALL_WEIGHTS, WEIGHT_PARTS
-from model_executor.core.errors import ConfigError
+from model_executor.core.errors import ConfigError, suggest
 from model_executor.core.registry import SCHEMES
 from model_executor.weights.packed_weight import PackedWeight
 from model_executor.weights.schemes import Scheme
@@ -54,6 +54,11 @@ def scheme_names(layers: nn.Module, setting: Mapping[str, str]) -> dict[str, str
     for part, name in setting.items():
         if part == "kv_cache" or name == "none":
             continue
+        if name not in SCHEMES:  # vLLM's users name a checkpoint's format, such as awq.
+            raise ConfigError(
+                f"No scheme is registered as {name!r}. The setting quantization is for an unquantised checkpoint: "
+                f"a quantised checkpoint needs no flag. {suggest(name, SCHEMES)}"
+            )
         if not issubclass(SCHEMES[name], Scheme):
             raise ConfigError(f"{SCHEMES[name].__name__}, registered as {name!r}, must derive from Scheme.")
         if part not in present and (part != ALL_WEIGHTS or not present):

@@ -16,7 +16,7 @@ def test_a_command_line_from_habit(capsys):
     line = (
         "serve org/model --tensor_parallel_size=2 --enable-expert-parallel --no-enable-prefix-caching "
         '--kv-cache-dtype fp8 --hf-overrides {"a_b":1} --enable-auto-tool-choice --tool-call-parser hermes '
-        "--served-model-name a b --load-format dummy --uvicorn-log-level warning"
+        "--served-model-name a b --load-format dummy --uvicorn-log-level warning --mm-encoder-tp-mode data"
     )
     arguments = _parse(line.split())
     ours = {"tensor_parallel": 2, "expert_parallel": True, "prefix_caching": False, "weights": "random"}
@@ -24,7 +24,7 @@ def test_a_command_line_from_habit(capsys):
         "org/model", quantization={"kv_cache": "fp8"}, config_overrides={"a_b": 1}, **ours
     )
     assert (arguments.served_model_name, arguments.log_level) == (["a", "b"], "warning")
-    assert capsys.readouterr().err.count("is not needed") == 2
+    assert capsys.readouterr().err.count("is not needed") == 3
 
 
 def test_every_value_in_the_table_is_one_of_ours():
@@ -54,11 +54,39 @@ def test_the_model_may_stand_behind_its_names(line, names, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "advice"),
-    [("-pp 2", "--tensor-parallel"), ("--enforce-eager", "Leave it out"), ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3")],
+    [
+        ("-pp 2", "--tensor-parallel"),
+        ("--enforce-eager", "Leave it out"),
+        ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),
+        ("--language-model-only", "--max-images 0"),
+        ("--structured-outputs-config {}", "llguidance"),
+        ("--skip-tokenizer-init", "takes token ids"),
+        ("--api-server-count 4", "replicas"),
+        ("--tokenizer-revision v2", "Use --revision"),
+        ("--config-format mistral", "config.json"),
+        ("--disable-sliding-window", "windows always apply"),
+        ("--kv-transfer-config {}", "do not share"),
+        ("--otlp-traces-endpoint collector", "/metrics"),
+        ("-cc {}", "-cc is a flag of vLLM's"),
+        ("--max-model-len 25.6k", "in digits, as 25600."),
+        ("--max-model-len 1M", "in digits, as 1048576."),
+        ("--max-num-batched-tokens 1m", "in digits, as 1000000."),
+    ],
 )
 def test_the_others_say_what_to_use(flags, advice, capsys):
     assert main(["serve", "org/model", *flags.split()]) == 2
     assert advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("given", "length"), [("-1", None), ("auto", None), ("32K", 32768)])
+def test_vllms_lengths(given, length):
+    assert settings_of(_parse(["serve", "org/model", "--max-model-len", given])).max_model_len == length
+
+
+@pytest.mark.parametrize("flags", ["-q awq", "-q gptq_marlin", "--quantization compressed-tensors"])
+def test_a_checkpoints_format_is_no_scheme(flags, saved, capsys):
+    assert main(["serve", str(saved("llama")[0]), "--port", "0", "--device", "cpu", *flags.split()]) == 2
+    assert "a quantised checkpoint needs no flag" in capsys.readouterr().err
 
 
 def test_the_seed_is_not_to_become_that_of_every_call(capsys):

@@ -188,7 +188,7 @@ def test_the_setting_must_agree_with_the_checkpoint(publish, start):
     assert answer(start(folder, quantization="int4")).logprobs == answer(start(folder)).logprobs
     with pytest.raises(ConfigError, match=r"linear in fp8.*already quantised with awq"):
         start(folder, quantization={"linear": "fp8"})
-    with pytest.raises(ConfigError, match=r"already quantised with awq\. Leave the setting out"):
+    with pytest.raises(ConfigError, match=r"already quantised with awq\. Leave the setting out.*needs no flag"):
         start(folder, quantization="awq_marlin")
 
 
