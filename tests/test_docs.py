@@ -295,6 +295,16 @@ def test_every_option_is_listed(page, heading, options):
     assert sorted(listed) == sorted(spec.name for spec in fields(options))
 
 
+def test_the_steps_create_all_that_the_systemd_unit_needs():
+    steps, _, unit = (ROOT / "deploy/model-executor.service").read_text().partition("[Unit]")
+    paths = re.findall(r"/opt/[\w-]+|/etc/\S+", unit)
+    assert len(paths) == 3
+    for needed in (*paths, "python3-dev"):
+        assert needed in steps and f"`{needed}`" in PAGES["deployment"].read_text(), needed
+    [user] = re.findall(r"^User=(.*)", unit, re.MULTILINE)
+    assert re.search(rf"useradd .* {user}$", steps, re.MULTILINE)
+
+
 def test_every_route_is_listed():
     listed = re.findall(r"`(?:GET |POST )?(/[^`]+)`", PAGES["server"].read_text())
     routes = {route.path_format.replace("{name}", "NAME") for route in make_app(Gate(Keys(None))).routes}
