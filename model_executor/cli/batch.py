@@ -120,10 +120,15 @@ class Batch:
                 given = _request_of(line)
                 record |= {key: given[key] for key in ("id", "custom_id") if key in given}
                 record |= {name: given[key] for key, name in self._keep.items() if key in given}
-                work = (self._call if _is_openais(given) else self._request)(client, phrasing, given)
+                work = (self._call if self._is_openais(given) else self._request)(client, phrasing, given)
             except RequestError as error:
                 work = _done({"finish_reason": "error", "error": str(error)})
             yield record, work
+
+    def _is_openais(self, given: dict[str, Any]) -> bool:
+        """Beside a prompt, `body` and `url` are columns of the user's own."""
+        signs = {"body"} | ({"custom_id", "method"} - self._keep.keys())
+        return bool(given.keys() & signs) and not given.keys() & {"prompt", "messages"}
 
     def _request(self, client: Client, phrasing: Phrasing, given: dict[str, Any]) -> Work[Record]:
         self._require_known(given, _KEYS)
@@ -135,6 +140,8 @@ class Batch:
         from model_executor.cli import openai_lines  # It brings in the server's libraries.
 
         try:
+            for key in sorted({"url", "body"} - given.keys()):
+                raise RequestError(f'"{key}" is missing. A line of OpenAI\'s needs "url" and "body".')
             self._require_known(given, _OPENAI_KEYS)
             if phrasing.system is not None or phrasing.raw:
                 raise RequestError("--system and --raw do not apply to a line of OpenAI's. Put it all in the body.")
@@ -145,11 +152,6 @@ class Batch:
     def _require_known(self, given: dict[str, Any], known: set[str]) -> None:
         for key in sorted(given.keys() - known - self._keep.keys()):
             raise RequestError(f"the key {key!r} is unknown, and --keep does not name it. {suggest(key, known)}")
-
-
-def _is_openais(given: dict[str, Any]) -> bool:
-    """Beside a prompt, `body` and `url` are columns of the user's own."""
-    return "body" in given and not given.keys() & {"prompt", "messages"}
 
 
 def _done(answer: Record) -> Work[Record]:

@@ -19,7 +19,7 @@ from model_executor.server.writing import json_parts
 
 
 def work_of(client: Client, line: dict[str, Any]) -> Work[Record]:
-    url, body = line.get("url"), line["body"]
+    url, body = line["url"], line["body"]
     if str(line.get("method", "POST")).strip().upper() != "POST":
         raise RequestError(f'"method" is {brief(line["method"])}, but must be "POST".')
     if not isinstance(url, str) or url not in POSTS:

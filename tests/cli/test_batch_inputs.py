@@ -63,6 +63,23 @@ def test_an_openai_line_keeps_its_own_id(cli):
     assert status == 0 and records(out)[1]["id"] == "007"
 
 
+@pytest.mark.parametrize("keep", [[], ["--keep", "custom_id"]])
+def test_an_openai_line_names_the_key_that_it_lacks(cli, keep):
+    whole = call("r7", "/v1/completions", prompt="Once")
+    lines = [{key: value for key, value in whole.items() if key != lacking} for lacking in ("body", "url")]
+    status, out, _ = cli("run", "--input", "-", *keep, stdin=jsonl(*lines))
+    assert status == 2
+    for number, lacking in enumerate(("body", "url"), 1):
+        result = records(out)[number]
+        assert (result["custom_id"], result["response"]["status_code"]) == ("r7", 400)
+        assert result["error"]["message"] == f'"{lacking}" is missing. A line of OpenAI\'s needs "url" and "body".'
+
+
+def test_a_line_of_kept_columns_lacks_its_prompt(cli):
+    _, out, _ = cli("run", "--input", "-", "--keep", "method", stdin=jsonl({"method": "a"}))
+    assert '"prompt" or "messages"' in records(out)[1]["error"]
+
+
 def test_columns_may_be_called_as_the_keys_of_openais_lines(cli, says):
     page = {"url": "a/b", "body": "A page."}
     status, out, _ = cli("run", "--input", "-", "--keep", "url", "--keep", "body", stdin=jsonl({"prompt": "Hi"} | page))
