@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import model_executor
 from model_executor.cli.log import LEVELS, start_log
@@ -68,8 +69,14 @@ def _follow_rank_0(arguments: argparse.Namespace) -> None:
             start_runner(settings)
 
 
+class _Parser(argparse.ArgumentParser):
+    def _print_message(self, message: str, file: Any = None) -> None:
+        """argparse's own hides a failure to write the help or the version."""
+        print(message, end="", file=file, flush=True)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="model-executor", description="Run language and vision models.")
+    parser = _Parser(prog="model-executor", description="Run language and vision models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {model_executor.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:

@@ -122,3 +122,13 @@ def test_a_full_disk_on_standard_output_is_one_message(folder, arguments):
         )
     last = ended.stderr.splitlines()[-1]
     assert ended.returncode == 2 and last.startswith("error: Cannot write") and "No space left" in last
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("arguments", ["--version", "--help", "serve --help"])
+def test_help_and_the_version_report_a_full_disk_too(arguments, unbuffered, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    line = [sys.executable, "-m", "model_executor", *arguments.split()]
+    with open("/dev/full", "w") as full:
+        ended = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, cwd=ROOT)
+    assert (ended.returncode, ended.stderr) == (2, "error: Cannot write the output: No space left on device.\n")
