@@ -10,12 +10,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from importlib import import_module
+from typing import Any
 
 import model_executor
 from model_executor.cli.log import LEVELS, start_log
-from model_executor.cli.signals import exiting_on_signals
+from model_executor.cli.signals import exiting_on_signals, stopping_at_once
 from model_executor.core.errors import ConfigError, ModelExecutorError
 
 COMMANDS = ("run", "chat", "embed", "serve", "inspect", "check", "export", "list", "bench", "tune")
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.log_level is not None:  # Otherwise Python prints warnings as bare lines.
             start_log(arguments.log_level)
         _follow_rank_0(arguments)
-        with nullcontext() if arguments.command == "serve" else exiting_on_signals():  # A server finishes its calls.
+        with stopping_at_once() if arguments.command == "serve" else exiting_on_signals():
             status = arguments.run(arguments) or 0
         sys.stdout.flush()
         return status
@@ -69,8 +69,14 @@ def _follow_rank_0(arguments: argparse.Namespace) -> None:
             start_runner(settings)
 
 
+class _Parser(argparse.ArgumentParser):
+    def _print_message(self, message: str, file: Any = None) -> None:
+        """argparse's own hides a failure to write the help or the version."""
+        print(message, end="", file=file, flush=True)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="model-executor", description="Run language and vision models.")
+    parser = _Parser(prog="model-executor", description="Run language and vision models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {model_executor.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
