@@ -69,8 +69,8 @@ def attend_decodes(
         merged = decodes * width
     if tile is None:
         tile = attention_tile(card, q.itemsize, packed, head_dim, decode=True, fp8=keys.itemsize == 1)
-        if decodes == 1 and keys.itemsize == 2:
-            tile = split_keys_tile(card, tile, kv_heads * splits)
+        if decodes is not None and splits > 1 and q.itemsize == keys.itemsize == 2:
+            tile = split_keys_tile(card, tile, decodes, kv_heads * programs)
 
     shared = sequences.shared if scoring.window is None else None
     shared_parts = None if shared is None else attend_to_prefix(q, cache, sequences, scoring)

@@ -232,10 +232,12 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
 
 
 @cache
-def split_keys_tile(card: Card, usual: Tile, programs: int) -> Tile:
-    """For so few sequences that each has many programs. Shorter steps end sooner, if enough keep the bus busy."""
+def split_keys_tile(card: Card, usual: Tile, sequences: int, programs: int) -> Tile:
+    """For so few sequences that each has several programs. Shorter steps end sooner, if enough keep the bus busy."""
     if usual.m > 8 or usual.k != 128 or not card.warp_groups:
         return usual
+    if sequences > 1:
+        return replace(usual, warps=2)
     if programs >= 3.5 * card.processors:
         return replace(usual, n=16, warps=2, stages=3)
     return replace(usual, n=32, warps=4, stages=5)
