@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from model_executor.cache.layout import CacheLayout
@@ -189,7 +189,7 @@ class CacheManager:
         """The tables whose last unit must be copied first, and those that need so many more."""
         paged, holders = self.kinds[index].paged, self.pools[index].holders
         copied, grown = [], []
-        leaving: Counter[int] = Counter()
+        leaving: defaultdict[int, int] = defaultdict(int)
         for chunk in chunks:
             table = chunk.sequence.tables[index]
             writes_last = chunk.start % PAGE_SIZE if paged else len(table)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import signal
+# `signal` itself turns each value into an enum, which costs a short step a tenth of its time on the host.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class CachedSequence(ModelInputs):
     """Model inputs that grow, and what the cache holds of their first `computed` positions."""
 
@@ -54,7 +54,7 @@ class TextWatcher(Protocol):
     def finish(self) -> None: ...
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)  # Without slots, Python is slow to read so many attributes.
 class Request(CachedSequence):
     """`token_ids` holds the prompt and then the output. Without `sampling`, its one reader pools it."""
 
@@ -64,7 +64,8 @@ class Request(CachedSequence):
     rules: TokenRules | None = None  # with `sampling`
     ngrams: Ngrams | None = None  # with its `no_repeat_ngram_size`
     min_new_tokens: int = 0
-    packed_options: bytes = b""  # The sampler keeps `sampling` here, as its kernel takes it.
+    packed_options: bytes = b""  # The sampler keeps `key` and `sampling` here, as its kernel takes them.
+    plain: bool = False  # The sampler has found that, from now on, its draws need nothing else.
     key: int = 0  # 64 bits that decide its random draws
     processors: tuple[LogitsProcessor, ...] = ()
     readers: tuple[RowReader, ...] = ()

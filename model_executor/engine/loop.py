@@ -216,7 +216,7 @@ class Engine:
         worker = self.worker
         pooling: list[Request] = []
         drawing: list[Request] = []
-        last_rows = array("i")
+        last_rows: list[int] = []
         end_row = 0
         for chunk in chunks:
             request = chunk.sequence
@@ -236,7 +236,7 @@ class Engine:
             return pooled, None
         hidden = outputs.hidden
         if len(drawing) < end_row:
-            hidden = hidden.index_select(0, upload(last_rows, hidden.device))
+            hidden = hidden.index_select(0, upload(array("i", last_rows), hidden.device))
         return pooled, worker.sampler.sample(worker.logits(hidden, drawing), drawing)
 
     def _read(self, chunk: Chunk[Request], outputs: StepOutputs, end_row: int) -> None:
@@ -279,13 +279,16 @@ class Engine:
         self._finish(request, "error", request.refusal or draw.errors.get(request, _NO_TOKEN))
 
     def _append(self, request: Request, token: int) -> None:
-        forced = bool(request.forced_tokens)  # Such an end token does not mean that the answer is whole.
+        rules = request.rules
+        assert rules is not None
         request.token_ids.append(token)
-        stopped = token in request.end_tokens
+        is_last = len(request.token_ids) == request.max_length
+        stopped = token in rules.end_tokens
         if not stopped and (text := self._texts.get(request)) is not None:
             text.push(token, may_stop=request.generated >= request.min_new_tokens)
             stopped = text.stopped
-        if stopped or len(request.token_ids) == request.max_length:
+        if stopped or is_last:
+            forced = is_last and rules.forced_last  # Such an end token does not mean that the answer is whole.
             self._finish(request, "stop" if stopped and not forced else "length")
         elif request.on_advance is not None:
             request.on_advance(request)

@@ -79,21 +79,23 @@ class Scheduler:
         """Add a chunk for each running request that has work, and return the budget that is left."""
         budget = self.max_tokens
         for request in list(self.running):
-            known, start = request.known, request.computed
-            is_done = request.pending_row is not None and known == request.max_length  # The last token is never fed.
+            is_pending = request.pending_row is not None
+            known, start = len(request.token_ids) + is_pending, request.computed
+            is_done = is_pending and known == request.max_length  # The last token is never fed.
             if not budget or start == known or is_done:
                 continue
-            if known == start + 1 and known <= request.reach:  # the usual step, which asks the cache nothing
-                chunk: Chunk[Request] | None = Chunk(request, start, known)
+            if known == start + 1:  # the usual step
+                if known > request.reach and not self._make_room(request, start, known):
+                    break  # It gave way, and so did all that came after it.
                 request.computed = known
-            elif request.last_cut(start + budget) == start:
-                continue  # Its next image needs more of the budget.
-            else:
+                chunks.append(Chunk(request, start, known))
+                budget -= 1
+            elif request.last_cut(start + budget) != start:  # Otherwise its next image needs more of the budget.
                 chunk = self._next_chunk(request, budget)
-            if chunk is None:
-                break  # It gave way, and so did all that came after it.
-            chunks.append(chunk)
-            budget -= chunk.end - start
+                if chunk is None:
+                    break
+                chunks.append(chunk)
+                budget -= chunk.end - start
         return budget
 
     def _admit(self, chunks: list[Chunk[Request]], budget: int) -> None:
@@ -134,16 +136,20 @@ class Scheduler:
         return False
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk[Request] | None:
-        """Its pages may come at the cost of newer requests. None if this one had to give way."""
+        """None if the request had to give way."""
         start = request.computed
         end = min([request.known, start + budget, *(point for point in request.save_points if point > start)])
         end = request.last_cut(end)
-        while request in self.running and end > request.reach and not self.cache.grow(request, start, end):
-            self.preempt_newest()
-        if request not in self.running:
+        if not self._make_room(request, start, end):
             return None
         request.computed = end
         chunk = Chunk(request, start, end)
         if end - start > 1:
             self.prefixes.offer(chunk)
         return chunk
+
+    def _make_room(self, request: Request, start: int, end: int) -> bool:
+        """Its pages may come at the cost of newer requests. False if this one had to give way."""
+        while request in self.running and end > request.reach and not self.cache.grow(request, start, end):
+            self.preempt_newest()
+        return request in self.running

@@ -234,8 +234,10 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
 @cache
 def split_keys_tile(card: Card, usual: Tile, sequences: int, programs: int) -> Tile:
     """For so few sequences that each has several programs. Shorter steps end sooner, if enough keep the bus busy."""
-    if usual.m > 8 or usual.k != 128 or not card.warp_groups:
+    if usual.m > 8 or not card.warp_groups:
         return usual
+    if usual.k != 128:
+        return replace(usual, stages=5) if usual.k == 64 and programs <= card.processors else usual
     if sequences > 1:
         return replace(usual, warps=2)
     if programs >= 3.5 * card.processors:

@@ -184,7 +184,8 @@ def check_readable(given: object, name: str) -> None:
 
 def check_embeds(model: Model, given: Iterable[object]) -> None:
     """Shape and dtype. Whether the values are finite is left to the caller, since asking waits for the device."""
-    width, dtype = model.embed_tokens.weight.shape[1], model.embed_tokens.weight.dtype
+    table = model.embed_tokens.weight
+    width, dtype = table.shape[1], table.dtype
     for embeds in given:
         check_readable(embeds, "embeds")
         if not isinstance(embeds, Tensor) or len(shape := embeds.shape) != 2 or not shape[0] or shape[1] != width:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -34,6 +35,7 @@ class StepInputs:
 
     def __init__(self, largest: StepShape, max_length: int, axes: int, kinds: list[Kind], device: torch.device) -> None:
         self._axes, self._kinds, self._device = axes, kinds, device
+        self._paged = tuple(kind.paged for kind in kinds)
         self._front = _aligned(largest.sequences)
         self.no_origin = largest.sequences - 1
         tables = 1 + sum(kind.paged for kind in kinds) * largest.sequences * pages_for(max_length)
@@ -55,13 +57,13 @@ class StepInputs:
 
         The chunks of one row must come first. A rehearsal writes to no page but 0, and counts in no tally.
         """
-        ones = [(chunk.sequence, chunk.start) for chunk in chunks if chunk.end - chunk.start == 1]
-        longer = chunks[len(ones) :]
+        decodes = count_decodes(chunks)
+        ones, longer = chunks[:decodes], chunks[decodes:]
         if shape.width > 1:  # The device adds the drafts, and works out the slots.
             values, longer = self._tokens_before_drafts(chunks, shape.width), ()
         else:
             values = self._tokens(ones, longer)
-        values |= self._sequences(chunks, len(ones), shape)
+        values |= self._sequences(chunks, decodes, shape)
         values["live_rows"] = array("i", [0 if rehearsal else len(values["lookups"])])
         if shape.width > 1:  # Padding has no origin, so it stays in page 0.
             values["lookups"].extend(range(self._front + len(values["lookups"]), self._front + shape.rows))
@@ -84,9 +86,9 @@ class StepInputs:
             values[f"page_starts {index}"] = array("i", accumulate(map(len, own), initial=first))[:-1]
             tables += own if kind.stride == 1 else [_times(own, kind.stride)]
         parts: list[array | bytes] = []
-        for name, size in self._sizes(shape).items():
+        for name, room in _rooms(shape, self._axes, self._paged):
             given = values.get(name, b"")
-            parts += given, bytes(4 * (_aligned(size) - len(given)))
+            parts += given, bytes(4 * (room - len(given)))
         host = np.frombuffer(bytearray().join(parts + tables), np.int32)
         self._buffer[self._front : self._front + len(host)].copy_(staged(host, self._device), non_blocking=True)
         return self._front + len(host)
@@ -145,7 +147,7 @@ class StepInputs:
         )
 
     def _sizes(self, shape: StepShape) -> dict[str, int]:
-        return _sizes(shape, self._axes, tuple(kind.paged for kind in self._kinds))
+        return _sizes(shape, self._axes, self._paged)
 
     def _views(self, shape: StepShape) -> dict[str, Tensor]:
         if shape not in self._views_by_shape:
@@ -164,12 +166,16 @@ class StepInputs:
             return Places(views[f"slots {index}"], views[f"page_starts {index}"], views["pages"])
         return Places(views[f"slots {index}"])
 
-    def _tokens(self, ones: list[tuple[CachedSequence, int]], longer: Chunks) -> Values:
+    def _tokens(self, ones: Chunks, longer: Chunks) -> Values:
         # On small models the host sets the pace, so the one-row chunks go through comprehensions.
-        ids = array("I", [each.token_ids[at] if each.pending_row is None else 0 for each, at in ones])  # "i" is slower
-        drawn = [each.pending_row for each, _ in ones]
-        lookups = array("i", [own if row is None else row for own, row in enumerate(drawn, self._front)])
-        positions = array("i", [at + each.position_shift for each, at in ones])
+        lookups = array("i", [row for chunk in ones if (row := chunk.sequence.pending_row) is not None])
+        if len(lookups) == len(ones):
+            ids = array("I", bytes(4 * len(ones)))  # "i" is slower
+        else:
+            ids = array("I", [c.sequence.token_ids[c.start] if c.sequence.pending_row is None else 0 for c in ones])
+            drawn = [chunk.sequence.pending_row for chunk in ones]
+            lookups = array("i", [own if row is None else row for own, row in enumerate(drawn, self._front)])
+        positions = array("i", [chunk.start + chunk.sequence.position_shift for chunk in ones])
         for chunk in longer:
             index = np.arange(chunk.start, chunk.end, dtype=np.int32)
             lookups.frombytes((index + (self._front + len(ids) - chunk.start)).tobytes())
@@ -178,7 +184,7 @@ class StepInputs:
         return {"ids": ids, "lookups": lookups, "positions": positions}
 
     def _tokens_before_drafts(self, chunks: Chunks, width: int) -> Values:
-        firsts = self._tokens([(chunk.sequence, chunk.start) for chunk in chunks], ())
+        firsts = self._tokens(chunks, ())
         rows = np.arange(self._front, self._front + len(chunks) * width, dtype=np.int32)
         drawn = np.asarray(firsts["lookups"])
         rows[::width] = np.where(drawn < self._front, drawn, rows[::width])
@@ -220,7 +226,17 @@ class StepInputs:
                     np.asarray(values[name]).reshape(-1, shape.rows)[:, row : row + part.shape[-1]] = part
 
 
+def count_decodes(chunks: Chunks) -> int:
+    """The chunks of one row, which come first."""
+    return bisect_left(chunks, True, key=lambda chunk: chunk.end - chunk.start > 1)
+
+
 @lru_cache(maxsize=256)
+def _rooms(shape: StepShape, axes: int, paged: tuple[bool, ...]) -> list[tuple[str, int]]:
+    """What each input takes of the buffer."""
+    return [(name, _aligned(size)) for name, size in _sizes(shape, axes, paged).items()]
+
+
 def _sizes(shape: StepShape, axes: int, paged: tuple[bool, ...]) -> dict[str, int]:
     """Every input but the page tables, in the buffer's order. The ids come first, where `lookups` expects them."""
     rows, sequences = shape.rows, shape.sequences
@@ -241,10 +257,10 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGN
 
 
-def _page_slots(ones: list[tuple[CachedSequence, int]], longer: Chunks, kind: int, stride: int) -> array[int]:
+def _page_slots(ones: Chunks, longer: Chunks, kind: int, stride: int) -> array[int]:
     """The row of the layers' tensors that each of the step's rows writes."""
     step = stride * PAGE_SIZE
-    slots = array("i", [each.tables[kind][at // PAGE_SIZE] * step + at % PAGE_SIZE for each, at in ones])
+    slots = array("i", [c.sequence.tables[kind][c.start // PAGE_SIZE] * step + c.start % PAGE_SIZE for c in ones])
     for chunk in longer:
         first, offset = divmod(chunk.start, PAGE_SIZE)
         pages = np.array(chunk.sequence.tables[kind][first : pages_for(chunk.end)])

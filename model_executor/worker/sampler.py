@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executor.core.params import Sampling
@@ -20,6 +21,7 @@ from model_executor.worker.transfer import download, upload
 
 KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: steps by it spread evenly
 _KEY_MASK = 2**64 - 1
+Options = NDArray[np.int32]  # A row is a `row_start` and then its `RowOptions`.
 
 
 @dataclass
@@ -60,19 +62,19 @@ class Sampler:
 
     def sample(self, logits: Tensor, requests: Sequence[Request]) -> Draw:
         rows = self._sort(requests)
-        tokens = draw(logits, self._upload(self._options_of(requests, rows)), self._tables.tables)
+        tokens = draw(logits, upload(self._options_of(requests, rows), self._device), self._tables.tables)
         errors = self._redraw_apart(logits, tokens, requests, rows)
         return Draw(requests, tokens, download(tokens), self._report(logits, tokens, requests, rows.reported), errors)
 
     def _sort(self, requests: Sequence[Request]) -> _Rows:
-        rows = _sort_rows(requests)
+        rows = _sort_rows(requests, self._vocab_size)
         rows.slots = dict(zip(rows.tabled, self._tables.slots([requests[row] for row in rows.tabled]), strict=True))
         return rows
 
-    def _options_of(self, requests: Sequence[Request], rows: _Rows) -> list[bytes]:
+    @staticmethod
+    def _options_of(requests: Sequence[Request], rows: _Rows) -> Options:
         """A row that is drawn apart is first drawn with the others, from its bare logits."""
-        apart, slots = set(rows.apart), rows.slots
-        return [self._options(each, None if row in apart else slots.get(row)) for row, each in enumerate(requests)]
+        return _options(requests, {row: rows.slots[row] for row in rows.slots.keys() - rows.apart})
 
     def _redraw_apart(
         self, logits: Tensor, tokens: Tensor, requests: Sequence[Request], rows: _Rows
@@ -81,7 +83,8 @@ class Sampler:
         errors: dict[Request, str] = {}
         for group, index in self._groups(rows.apart):
             members = [requests[row] for row in group]
-            tokens[index] = self._draw_apart(logits[index], members, [rows.slots.get(row) for row in group], errors)
+            slots = {place: rows.slots[row] for place, row in enumerate(group) if row in rows.slots}
+            tokens[index] = self._draw_apart(logits[index], members, slots, errors)
         return errors
 
     def _report(
@@ -94,27 +97,15 @@ class Sampler:
             logprobs.append((reporting, LogprobRows(logits[index], tokens[index], counts)))
         return logprobs
 
-    def _options(self, request: Request, slot: int | None) -> bytes:
-        if not request.packed_options:
-            _pack_options(request, self._vocab_size)
-        if slot is None:
-            return row_start(_key(request)) + request.packed_options
-        assert request.rules is not None
-        bias_slot = slot if len(request.rules.constant.tokens) else NO_SLOT
-        return row_start(_key(request), bias_slot, _history_slot(request, slot)) + request.packed_options
-
-    def _upload(self, options: list[bytes]) -> Tensor:
-        return upload(np.frombuffer(bytearray().join(options), np.int32).reshape(len(options), -1), self._device)
-
     def _groups(self, rows: list[int]) -> list[tuple[list[int], Tensor]]:
         groups = (rows[first : first + ROWS_AT_ONCE] for first in range(0, len(rows), ROWS_AT_ONCE))
         return [(group, upload(array("q", group), self._device)) for group in groups]
 
     def _draw_apart(
-        self, logits: Tensor, requests: list[Request], slots: list[int | None], errors: dict[Request, str]
+        self, logits: Tensor, requests: list[Request], slots: dict[int, int], errors: dict[Request, str]
     ) -> Tensor:
         """PyTorch makes the edits, on a float32 copy of these rows, and the kernel the rest."""
-        options = self._upload(list(map(self._options, requests, slots)))
+        options = upload(_options(requests, slots), self._device)
         scores = edited_scores(_with_step_biases(logits.float(), requests), options, self._tables.tables)
         remaining = []
         for row, request in enumerate(requests):
@@ -129,22 +120,42 @@ class Sampler:
             if sampling.seeks_typical:
                 scores[row] = _typical(truncated_scores(scores[row, None], options[row, None])[0], sampling)
                 rest = RowOptions(temperature=sampling.temperature)
-            remaining.append(row_start(_key(request), NO_SLOT, _history_slot(request, slots[row])) + rest.packed())
-        return draw(scores, self._upload(remaining), self._tables.tables)
+            remaining.append(row_start(_key(request), NO_SLOT, _history_slot(request, slots.get(row))) + rest.packed())
+        return draw(scores, upload(_as_rows(remaining), self._device), self._tables.tables)
 
 
-def _sort_rows(requests: Sequence[Request]) -> _Rows:
+def _sort_rows(requests: Sequence[Request], vocab_size: int) -> _Rows:
     rows = _Rows()
     for row, request in enumerate(requests):
+        if request.plain:  # On small models the host sets the pace, so most requests are looked at only once.
+            continue
         sampling, rules = request.sampling, request.rules
         assert sampling is not None and rules is not None
-        if sampling.penalises or len(rules.constant.tokens):
+        _pack_options(request, vocab_size)
+        if tabled := sampling.penalises or len(rules.constant.tokens):
             rows.tabled.append(row)
-        if is_drawn_apart(request):
+        if apart := is_drawn_apart(request):
             rows.apart.append(row)
-        if sampling.logprobs is not None:
+        if reported := sampling.logprobs is not None:
             rows.reported.append(row)
+        request.plain = not (tabled or apart or reported or rules.forced_last)
     return rows
+
+
+def _options(requests: Sequence[Request], slots: dict[int, int]) -> Options:
+    """For each request's next token. `slots` are those of the rows that have biases or penalties."""
+    options = _as_rows([request.packed_options for request in requests])
+    keys = options[:, :2].view(np.uint64)[:, 0]
+    lengths = array("Q", [len(request.token_ids) for request in requests])
+    keys += np.frombuffer(lengths, np.uint64) * np.uint64(KEY_STEP)
+    if slots:
+        options[list(slots), 2] = [_bias_slot(requests[row], slot) for row, slot in slots.items()]
+        options[list(slots), 3] = [_history_slot(requests[row], slot) for row, slot in slots.items()]
+    return options
+
+
+def _as_rows(options: list[bytes]) -> Options:
+    return np.frombuffer(bytearray().join(options), np.int32).reshape(len(options), -1)
 
 
 def is_drawn_apart(request: Request) -> bool:
@@ -154,13 +165,14 @@ def is_drawn_apart(request: Request) -> bool:
 
 def options_before_prompt(request: Request, vocab_size: int) -> bytes:
     """Without biases and penalties. The key for the token after n others is this one's plus n times `KEY_STEP`."""
-    if not request.packed_options:
-        _pack_options(request, vocab_size)
-    return row_start((request.key - request.prompt_length * KEY_STEP) & _KEY_MASK) + request.packed_options
+    _pack_options(request, vocab_size)
+    return request.packed_options
 
 
 def _pack_options(request: Request, vocab_size: int) -> None:
-    request.packed_options = _row_options(_sampling(request), vocab_size).packed()
+    if not request.packed_options:
+        key = (request.key - request.prompt_length * KEY_STEP) & _KEY_MASK
+        request.packed_options = row_start(key) + _row_options(_sampling(request), vocab_size).packed()
 
 
 def _sampling(request: Request) -> Sampling:
@@ -170,6 +182,11 @@ def _sampling(request: Request) -> Sampling:
 
 def _key(request: Request) -> int:
     return (request.key + (len(request.token_ids) - request.prompt_length) * KEY_STEP) & _KEY_MASK
+
+
+def _bias_slot(request: Request, slot: int) -> int:
+    assert request.rules is not None
+    return slot if len(request.rules.constant.tokens) else NO_SLOT
 
 
 def _history_slot(request: Request, slot: int | None) -> int:

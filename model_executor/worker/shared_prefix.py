@@ -24,13 +24,14 @@ class Sharing(NamedTuple):
 def find_sharing(chunks: Sequence[Chunk[CachedSequence]], kind: int) -> Sharing | None:
     """`kind` is a kind of pages without a window. Sequences that have a page in common agree on all before it."""
     probe = MIN_LENGTH // PAGE_SIZE - 1
-    pages = {row: chunk.sequence.tables[kind][probe] for row, chunk in enumerate(chunks) if chunk.start >= MIN_LENGTH}
-    if len(pages) < MIN_SHARERS:
+    pages = [chunk.sequence.tables[kind][probe] for chunk in chunks if chunk.start >= MIN_LENGTH]
+    if len(pages) - len(set(pages)) < MIN_SHARERS - 1:
         return None
-    [(commonest, count)] = Counter(pages.values()).most_common(1)
+    [(commonest, count)] = Counter(pages).most_common(1)
     if count < MIN_SHARERS:
         return None
-    rows = [row for row, page in pages.items() if page == commonest]
+    long_rows = [row for row, chunk in enumerate(chunks) if chunk.start >= MIN_LENGTH]
+    rows = [row for row, page in zip(long_rows, pages, strict=True) if page == commonest]
     tables = [chunks[row].sequence.tables[kind] for row in rows]
 
     def parted(step: int) -> bool:

@@ -14,7 +14,7 @@ from model_executor.core.request import Request
 from model_executor.core.results import Logprobs
 from model_executor.kernels.sampling import FAILED, NO_SLOT, draw
 from model_executor.worker.drafters.base import dense
-from model_executor.worker.sampler import KEY_STEP, Draw, Sampler
+from model_executor.worker.sampler import KEY_STEP, Draw, Options, Sampler
 from model_executor.worker.transfer import download, upload
 
 NO_DRAFT = FAILED - 1  # No draw equals it.
@@ -87,8 +87,8 @@ class Verifier(Sampler):
         return torch.stack(columns, 1)
 
 
-def _for_each_position(options: list[bytes], width: int) -> np.ndarray:
+def _for_each_position(options: Options, width: int) -> np.ndarray:
     """[requests, width, fields]. A row starts with its key, which moves on with the position."""
-    first = np.frombuffer(b"".join(options), np.int32).reshape(len(options), 1, -1)
+    first = options[:, None]
     keys = first[:, :, :2].copy().view(np.uint64) + np.arange(width, dtype=np.uint64)[:, None] * np.uint64(KEY_STEP)
     return np.concatenate([keys.view(np.int32), first[:, :, 2:].repeat(width, 1)], axis=2)

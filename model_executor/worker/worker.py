@@ -24,7 +24,7 @@ from model_executor.weights.packed_weight import count_weights
 from model_executor.weights.sharding import Shard
 from model_executor.worker.adapters import Adapters
 from model_executor.worker.graphs import Graphs, GraphShapes
-from model_executor.worker.inputs import Chunks, StepInputs
+from model_executor.worker.inputs import Chunks, StepInputs, count_decodes
 from model_executor.worker.link import Link
 from model_executor.worker.sampler import Sampler
 from model_executor.worker.shared_prefix import MIN_LENGTH, Sharing, find_sharing
@@ -164,7 +164,7 @@ class Worker:
         graph = sharing = None
         if self.graphs is not None and shape is None:
             sharing = self._sharing(chunks, own)
-            graph = self.graph_shapes.padded(own._replace(shared=sharing is not None))
+            graph = self.graph_shapes.padded(own if sharing is None else own._replace(shared=True))
         if graph is not None:
             graph = graph._replace(adapted=True) if own.adapted else graph
             self.capture(*graph)
@@ -185,11 +185,12 @@ class Worker:
 
     def shape_of(self, chunks: Chunks, width: int = 1) -> StepShape:
         """Without padding."""
-        sizes = [chunk.end - chunk.start for chunk in chunks]
+        decodes = count_decodes(chunks)
+        rows = decodes + sum([chunk.end - chunk.start for chunk in chunks[decodes:]])
         typed = [chunk for chunk in chunks if chunk.sequence.token_types is not None]
         injected = self._injections > 0 and any(span.media is not None for c in chunks for span in spans_in(c))
         has_types, adapted = any(map(_has_types, typed)), self.adapters.needed_by(chunks)
-        return StepShape(sum(sizes), len(sizes), sizes.count(1), has_types, injected, width=width, adapted=adapted)
+        return StepShape(rows, len(chunks), decodes, has_types, injected, width=width, adapted=adapted)
 
     def _sharing(self, chunks: Chunks, shape: StepShape) -> Sharing | None:
         if self._shared_kind is None or shape.decodes != shape.rows or shape.typed or shape.injected:
