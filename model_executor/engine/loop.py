@@ -8,7 +8,6 @@ for a request that stops on a token.
 from __future__ import annotations
 
 import threading
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -28,7 +27,7 @@ from model_executor.engine.scheduler import Scheduler
 from model_executor.kernels.sampling import FAILED
 from model_executor.worker.pooling import PooledRows, reader_of
 from model_executor.worker.sampler import Draw
-from model_executor.worker.transfer import Fence, download, upload
+from model_executor.worker.transfer import Fence, download
 from model_executor.worker.worker import Worker
 
 _OVERFLOW = "If the model runs in float16, it may have overflowed: use bfloat16 or float32."
@@ -232,12 +231,7 @@ class Engine:
                 drawing.append(request)
                 last_rows.append(end_row - 1)
         pooled = PooledRows(worker.model, pooling) if pooling else None
-        if not drawing:
-            return pooled, None
-        hidden = outputs.hidden
-        if len(drawing) < end_row:
-            hidden = hidden.index_select(0, upload(array("i", last_rows), hidden.device))
-        return pooled, worker.sampler.sample(worker.logits(hidden, drawing), drawing)
+        return pooled, worker.sample(outputs.hidden, last_rows, drawing) if drawing else None
 
     def _read(self, chunk: Chunk[Request], outputs: StepOutputs, end_row: int) -> None:
         shift = end_row - chunk.end  # from a position to its row

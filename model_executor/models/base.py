@@ -209,11 +209,17 @@ class CausalLM(Model):
         if self.lm_head is not None:
             self.lm_head = TiedHead(self.embed_tokens, self.lm_head)
 
+    def has_usual_head(self) -> bool:
+        """Whether no code of the family's own turns its hidden states into logits."""
+        head = self.lm_head
+        return type(self).logits is CausalLM.logits and (
+            head is None or runs_as(head, Linear) or runs_as(head, TiedHead)
+        )
+
     def split(self, shard: Shard) -> None:
         super().split(shard)
         # A family with a forward pass or logits of its own may need the whole table.
-        usual = runs_as(self, CausalLM) and type(self).logits is CausalLM.logits
-        if usual and (self.lm_head is None or runs_as(self.lm_head, Linear)):
+        if runs_as(self, CausalLM) and self.has_usual_head():
             self.vocabulary = shard.of(self.config.vocab_size)
             for module in filter(None, (self.embed_tokens, self.lm_head)):
                 cut_rows(module, self.vocabulary)

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from model_executor.core.params import Sampling
 from model_executor.core.request import Request
-from model_executor.kernels.sampling import NO_SLOT, RowOptions, draw, edited_scores, row_start, truncated_scores
+from model_executor.kernels.sampling import (
+    NO_SLOT,
+    RowOptions,
+    Tables,
+    draw,
+    edited_scores,
+    row_start,
+    truncated_scores,
+)
 from model_executor.worker.logprobs import ROWS_AT_ONCE, LogprobRows
 from model_executor.worker.token_tables import TokenTables
 from model_executor.worker.transfer import download, upload
@@ -53,7 +61,7 @@ class Sampler:
         self._vocab_size, self._device = vocab_size, device
 
     @property
-    def tables(self) -> Sequence[Tensor]:
+    def tables(self) -> Tables:
         """A row is written before it is read."""
         return self._tables.tables
 
@@ -66,8 +74,15 @@ class Sampler:
         errors = self._redraw_apart(logits, tokens, requests, rows)
         return Draw(requests, tokens, download(tokens), self._report(logits, tokens, requests, rows.reported), errors)
 
-    def _sort(self, requests: Sequence[Request]) -> _Rows:
+    def options_alone(self, requests: Sequence[Request]) -> Options | None:
+        """For one `draw`, which must follow. None if a request needs more than that, and so `sample`."""
         rows = _sort_rows(requests, self._vocab_size)
+        return None if rows.apart or rows.reported else self._options_of(requests, self._seat(requests, rows))
+
+    def _sort(self, requests: Sequence[Request]) -> _Rows:
+        return self._seat(requests, _sort_rows(requests, self._vocab_size))
+
+    def _seat(self, requests: Sequence[Request], rows: _Rows) -> _Rows:
         rows.slots = dict(zip(rows.tabled, self._tables.slots([requests[row] for row in rows.tabled]), strict=True))
         return rows
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from model_executor.cache.layout import CacheLayout
 from model_executor.config.settings import Settings
 from model_executor.core.batch import StepOutputs, StepShape
 from model_executor.core.prompt import Span
-from model_executor.core.request import CachedSequence, Chunk
+from model_executor.core.request import CachedSequence, Chunk, Request
 from model_executor.kernels import invariant
 from model_executor.kernels.backend import using
 from model_executor.kernels.launch import is_compiling
@@ -23,12 +24,14 @@ from model_executor.models import Model
 from model_executor.weights.packed_weight import count_weights
 from model_executor.weights.sharding import Shard
 from model_executor.worker.adapters import Adapters
+from model_executor.worker.draw_graphs import DrawGraphs
 from model_executor.worker.graphs import Graphs, GraphShapes
 from model_executor.worker.inputs import Chunks, StepInputs, count_decodes
 from model_executor.worker.link import Link
-from model_executor.worker.sampler import Sampler
+from model_executor.worker.sampler import Draw, Sampler
 from model_executor.worker.shared_prefix import MIN_LENGTH, Sharing, find_sharing
 from model_executor.worker.storage import Storage
+from model_executor.worker.transfer import upload
 
 
 class Step(NamedTuple):
@@ -86,6 +89,8 @@ class Worker:
         shares = self._shared_kind is not None
         self.graph_shapes = GraphShapes(self.max_sequences, self.max_tokens, layer_weights, media, shares)
         self.graphs: Graphs | None = None
+        self._draw_graphs = DrawGraphs(model, self.sampler, drawing)
+        self._replayed: StepShape | None = None  # the last step's graph
 
     def modules(self) -> nn.Module:
         """All that has weights here, or keeps something in the cache."""
@@ -98,7 +103,7 @@ class Worker:
     def step_buffers(self) -> list[Tensor]:
         """Sleep moves them too: however small, each can keep a large block of the allocator from being freed."""
         rows = () if self.graphs is None else self._graph_rows
-        return [self.inputs.leading(0), *(each for each in rows if each is not None)]
+        return [self.inputs.leading(0), self._draw_graphs.options, *(each for each in rows if each is not None)]
 
     def scratch(self) -> list[Tensor]:
         """The large tensors whose values no later request needs."""
@@ -216,6 +221,7 @@ class Worker:
         if step.given:
             for rows in (embeds,) if injected is None else (embeds, injected):
                 link.share(rows)
+        self._replayed = shape if step.graphed else None
         if step.graphed:
             assert self.graphs is not None
             outputs = self.graphs.replay(shape)
@@ -234,7 +240,25 @@ class Worker:
             self._capture(self.graphs, shape)
 
     def _capture(self, graphs: Graphs, shape: StepShape) -> None:
-        graphs.capture(shape, partial(self._run_model, shape, *self._rows_of(shape), ()))
+        rows, hidden = self._rows_of(shape), {}
+
+        def run() -> StepOutputs:
+            outputs = self._run_model(shape, *rows, ())
+            hidden[shape] = outputs.hidden
+            return outputs
+
+        graphs.capture(shape, run)
+        if self.link.size == 1 and self._draw_graphs.suits(shape):
+            with self.kernels():
+                self._draw_graphs.capture(graphs, shape, lambda: self._own_logits(hidden[shape], None))
+
+    def sample(self, hidden: Tensor, rows: list[int], requests: Sequence[Request]) -> Draw:
+        """A token for each request, from its row of the last step's hidden states."""
+        if len(rows) < len(hidden):
+            hidden = hidden.index_select(0, upload(array("i", rows), self.device))
+        elif self.graphs is not None and (draw := self._draw_graphs.draw(self.graphs, self._replayed, requests)):
+            return draw
+        return self.sampler.sample(self.logits(hidden, requests), requests)
 
     def embed(self, token_ids: Tensor, out: Tensor | None = None, slots: Tensor | None = None) -> Tensor:
         """The tokens' input embeddings, with the adapters in these slots. All ranks must call it."""

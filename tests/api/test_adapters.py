@@ -26,7 +26,7 @@ from tests.models import test_encoders
 from tests.models.test_encoders import encoder  # noqa: F401
 from tests.support import tiny, tiny_delta, tiny_vl
 from tests.support.adapters import ATTENTION, EXPERTS, MLP, PARAMS, assert_batch_matches, by_hand, by_peft, configure
-from tests.support.caches import with_graphs
+from tests.support.caches import step_shapes, with_graphs
 from tests.support.tiny import assert_matches, token_ids
 from tests.support.tiny_pooling import assert_close, hidden_of, save_bert, save_modules
 from tests.support.tiny_text import with_tokenizer
@@ -51,12 +51,12 @@ def test_adapters_come_and_go_under_graphs(saved, start, device, tmp_path):
     runner = start(folder, device=device, max_num_batched_tokens=32, adapters={"attention": folders["attention"]})
     captured = with_graphs(runner)
     assert_batch_matches(runner, {None: base})
-    assert not any(shape.adapted for shape in captured)
+    assert not any(shape.adapted for shape in step_shapes(captured))
     assert_batch_matches(runner, {name: references[name] for name in ("attention", None)})
     runner.add_adapter("everywhere", folders["everywhere"])
     runner.add_adapter("mlp", folders["mlp"])
     assert_batch_matches(runner, references)
-    assert {shape.decodes is None for shape in captured if shape.adapted} == {False, True}
+    assert {shape.decodes is None for shape in step_shapes(captured) if shape.adapted} == {False, True}
 
     before = dict(captured)
     runner.remove_adapter("everywhere")

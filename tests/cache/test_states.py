@@ -14,7 +14,7 @@ from model_executor.layers import PAGE_SIZE, Pages
 from model_executor.testing import check_model
 from tests.core.test_registry import restored_registries  # noqa: F401
 from tests.support import plugin_models
-from tests.support.caches import audit, with_graphs
+from tests.support.caches import audit, step_shapes, with_graphs
 from tests.support.installing import ROOT
 from tests.support.tiny import assert_matches, token_ids
 
@@ -51,7 +51,7 @@ def test_any_chunks_in_graphs(lfm2, start, device, budget):
     prompts = [token_ids(length) for length in (1, 2, 3, 45)]
     for result in runner.generate(prompts, PARAMS):
         assert_matches(result, reference)
-    assert {shape.decodes is None for shape in captured} == {False, budget > 1}
+    assert {shape.decodes is None for shape in step_shapes(captured)} == {False, budget > 1}
 
 
 def test_a_later_prompt_starts_from_a_saved_state(lfm2, start, device):

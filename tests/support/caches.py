@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from model_executor.core.batch import StepShape
+
 
 def audit(scheduler, sessions=()):
     """Each unit's holders are the sequences that list it, and a slab is free unless one of them has a unit there."""
@@ -49,3 +51,8 @@ def with_graphs(runner):
     if worker.graphs is None:
         worker.use_graphs(Replaying())
     return worker.graphs.captured
+
+
+def step_shapes(captured):
+    """Of the forward passes, without the graphs that follow them."""
+    return [key for key in captured if isinstance(key, StepShape)]

@@ -75,7 +75,8 @@ def test_each_row_of_a_mixed_batch_is_edited_as_transformers_would(runner, refer
         {"frequency_penalty": 0.7, "presence_penalty": -1.5, "logit_bias": {5: 9.0, 6: -math.inf}},
     ]
     options = [params(**{"temperature": 1, "seed": 3, "ignore_eos": True} | case) for case in cases]
-    results = runner.generate([PROMPT] * len(cases), options)
+    with runner.client.without_graphs():
+        results = runner.generate([PROMPT] * len(cases), options)
     for row, (option, result) in enumerate(zip(options, results, strict=True)):
         processors = [
             hf.RepetitionPenaltyLogitsProcessor(option.repetition_penalty or 1.0),

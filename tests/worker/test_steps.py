@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from model_executor import RequestError, SamplingParams
+from model_executor.models import CausalLM
+from model_executor.models.llama import Llama
 from model_executor.worker import shared_prefix
 from tests.support import tiny_vl
-from tests.support.caches import with_graphs
+from tests.support.caches import step_shapes, with_graphs
 from tests.support.tiny import assert_matches, token_ids
 
 PARAMS = SamplingParams(temperature=0, max_new_tokens=6, ignore_eos=True, logprobs=2)
@@ -28,6 +30,44 @@ def test_short_steps_of_any_rows_are_graphed(saved, start, device, monkeypatch):
     assert worker.model.layers[1].mlp.tally.sum() == 2 * fed  # no row of padding
 
 
+@pytest.mark.parametrize(("warmup", "tied"), [(False, True), (True, False)])
+def test_decoding_steps_draw_in_a_graph(saved, start, device, monkeypatch, warmup, tied):
+    """Eleven requests that end one by one, so that some steps are padded."""
+    folder, reference = saved("llama", tie_word_embeddings=tied)
+    cases = [{"temperature": 0, "repetition_penalty": 1.3}, {"top_p": 0.7}, {"frequency_penalty": 2}, {"top_k": 5}]
+    cases += [{"logit_bias": {5: 4.0}}, {"min_new_tokens": 3}, *[{}] * 5]
+    common = {"temperature": 1, "ignore_eos": True}
+    params = [SamplingParams(**common | case, seed=row, max_new_tokens=24 - row) for row, case in enumerate(cases)]
+    prompts = [token_ids(3 + row) for row in range(len(cases))]
+    runner = start(folder, device=device, warmup=warmup, max_num_seqs=16)
+    with runner.client.without_graphs():
+        expected = runner.generate(prompts, params)
+    with_graphs(runner)
+    sampler, apart = runner._parts.engine.worker.sampler, []
+    sample = sampler.sample
+    monkeypatch.setattr(sampler, "sample", lambda *given: apart.append(given) or sample(*given))
+    results = runner.generate(prompts, params)
+    assert [result.token_ids for result in results] == [result.token_ids for result in expected]
+    assert len(apart) == 3  # the prompts' step, and the two others that `min_new_tokens` holds for
+    theirs = reference.generate(
+        torch.tensor(prompts[:1]), do_sample=False, repetition_penalty=1.3, max_new_tokens=24, eos_token_id=None
+    )
+    assert results[0].token_ids == theirs[0, 3:].tolist()
+
+
+def test_a_model_with_its_own_logits_draws_outside_the_graphs(saved, start, device, monkeypatch):
+    logits = CausalLM.logits
+
+    def on_the_host(model, hidden):
+        return logits(model, hidden).cpu().index_fill(1, torch.tensor(9), 1e4).to(hidden.device)
+
+    monkeypatch.setattr(Llama, "logits", on_the_host, raising=False)
+    runner = start(saved("llama")[0], device=device)
+    captured = with_graphs(runner)
+    assert runner.generate(token_ids(4), SamplingParams(max_new_tokens=4))[0].token_ids == [9] * 4
+    assert step_shapes(captured) == list(captured)
+
+
 def test_steps_with_images_are_graphed(tmp_path, start, device):
     tiny_vl.build().save_pretrained(tmp_path)
     prompts = [tiny_vl.prompt(3, (1, 4, 6), 5), token_ids(7), tiny_vl.prompt(1, (1, 2, 2), 1)]
@@ -37,7 +77,7 @@ def test_steps_with_images_are_graphed(tmp_path, start, device):
     for result, expected in zip(runner.generate(prompts, PARAMS), plain, strict=True):
         assert result.token_ids == expected.token_ids
         assert result.logprobs == [pytest.approx(row, abs=1e-3) for row in expected.logprobs]
-    assert any(shape.typed for shape in captured)
+    assert any(shape.typed for shape in step_shapes(captured))
 
 
 def test_return_routing_gives_the_experts_that_transformers_chooses(saved, start, device):
@@ -81,4 +121,4 @@ def test_a_long_prefix_that_decoding_requests_share_is_found(saved, start, devic
         assert_matches(result, reference)
     sharing = [each for given in found for each in given if each is not None]
     assert (1152, 5) in {(each.length, len(each.rows)) for each in sharing}
-    assert any(shape.shared for shape in worker.graphs.captured)
+    assert any(shape.shared for shape in step_shapes(worker.graphs.captured))
