@@ -211,10 +211,9 @@ class CausalLM(Model):
 
     def has_usual_head(self) -> bool:
         """Whether no code of the family's own turns its hidden states into logits."""
-        head = self.lm_head
-        return type(self).logits is CausalLM.logits and (
-            head is None or runs_as(head, Linear) or runs_as(head, TiedHead)
-        )
+        if "logits" in vars(self) or type(self).logits is not CausalLM.logits:
+            return False
+        return self.lm_head is None or runs_as(self.lm_head, Linear) or runs_as(self.lm_head, TiedHead)
 
     def split(self, shard: Shard) -> None:
         super().split(shard)
