@@ -21,9 +21,9 @@ from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, capped, row_offsets
 from model_executor.kernels.prefix_attention import attend_to_prefix
 from model_executor.kernels.rope import HeadNorms, Rotation, joined, load_turned, norm_arguments, normalized
-from model_executor.kernels.tiles import Tile, attention_tile, split_keys_tile
+from model_executor.kernels.tiles import Tile, attention_tile, key_splits, split_keys_tile
 
-_FEW_SPLITS, _MAX_SPLITS = 8, 64
+_FEW_SPLITS, _MANY_SPLITS = 8, 64  # The merge has few variants, which warm-up can reach.
 _MOST_SUMS = 64 * 128  # that a program keeps, for the rows of a step with drafts
 
 
@@ -62,9 +62,7 @@ def attend_decodes(
         merged = min(count, budget // 2)
     else:
         counts = None
-        splits = min(max(budget // decodes, 1), _MAX_SPLITS)
-        if decodes == 1:  # Its programs are smaller.
-            splits = min(4 * card.processors // kv_heads + 1, _MAX_SPLITS)
+        splits = key_splits(card, decodes, kv_heads, head_dim)
         programs = decodes * splits
         merged = decodes * width
     if tile is None:
@@ -91,7 +89,8 @@ def attend_decodes(
         READS_AHEAD=bool(stores) and _may_read_ahead(tile), M=tile.m, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if in_parts:
-        block, most_columns = (_FEW_SPLITS, 128) if splits <= _FEW_SPLITS else (_MAX_SPLITS, 8)  # for one warp
+        block = _FEW_SPLITS if splits <= _FEW_SPLITS else max(_MANY_SPLITS, power_of_two(splits))
+        most_columns = 128 if block == _FEW_SPLITS else 8  # for one warp
         columns = min(tile.k, most_columns)
         launch(
             merge_kernel, (merged * heads, tile.k // columns), parts, shared_parts, out, *layout,

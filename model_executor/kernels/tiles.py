@@ -231,13 +231,19 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     return rule
 
 
+def key_splits(card: Card, sequences: int, kv_heads: int, head_dim: int) -> int:
+    """The programs for each KV head of a decoding sequence. One alone gets more, and most with a few small heads."""
+    if sequences > 1:
+        return min(max(3 * card.processors // kv_heads // sequences, 1), 64)
+    most = 128 if head_dim <= 64 and 64 * kv_heads <= card.processors else 64
+    return min(4 * card.processors // kv_heads + 1, most)
+
+
 @cache
 def split_keys_tile(card: Card, usual: Tile, sequences: int, programs: int) -> Tile:
     """For so few sequences that each has several programs. Shorter steps end sooner, if enough keep the bus busy."""
-    if usual.m > 8 or not card.warp_groups:
+    if usual.m > 8 or usual.k != 128 or not card.warp_groups:
         return usual
-    if usual.k != 128:
-        return replace(usual, stages=5) if usual.k == 64 and programs <= card.processors else usual
     if sequences > 1:
         return replace(usual, warps=2)
     if programs >= 3.5 * card.processors:

@@ -19,7 +19,7 @@ from model_executor.worker.graphs import Graphs
 from model_executor.worker.sampler import Draw, Sampler
 from model_executor.worker.transfer import download, staged
 
-_MOST_LOGITS_BYTES = 80 << 20  # The graphs keep that memory to themselves, within `memory.GRAPH_BYTES`.
+_MOST_LOGITS_BYTES = 48 << 20  # The graphs keep that memory to themselves, within `memory.GRAPH_BYTES`.
 _PADDING = np.frombuffer(row_start(0) + RowOptions(temperature=0).packed(), np.int32)  # It counts in no history.
 
 

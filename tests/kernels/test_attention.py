@@ -93,6 +93,15 @@ def test_decoding_in_any_number_of_splits(on, splits, monkeypatch):
     on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
 
 
+@pytest.mark.parametrize("length", [70, 8100])
+def test_one_sequence_of_few_small_heads_is_split_furthest(on, length, monkeypatch):
+    card = replace(decode_attention.card_of(torch.device(on.device)), processors=132)
+    monkeypatch.setattr(decode_attention, "card_of", lambda _: card)
+    assert decode_attention.key_splits(card, 1, 2, 64) == 128
+    arguments = problem(on, [(1, length)], 4, 2, 64)
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
 @pytest.mark.parametrize("window", [1, 7, 100])
 def test_sliding_window(on, window):
     arguments = problem(on, [(1, 5), (1, 260), (150, 150), (40, 230)], 2, 1, 16, window=window)
