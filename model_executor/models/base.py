@@ -248,7 +248,7 @@ class CausalLM(Model):
         assert self.lm_head is not None
         logits = self.lm_head(hidden)
         if self.config.logit_scale != 1:
-            logits = logits * self.config.logit_scale
+            logits = logits.mul_(self.config.logit_scale)
         cap = self.config.logit_cap
         return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 

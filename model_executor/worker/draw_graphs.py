@@ -39,7 +39,14 @@ class DrawGraphs:
     def capture(self, graphs: Graphs, shape: StepShape, logits: Callable[[], Tensor]) -> None:
         """`logits` gives those of the rows that the graph of this shape has left."""
         options = self._send(self._padding[: shape.rows])
-        graphs.capture(("draw", shape), lambda: draw(logits(), options, self._sampler.tables))
+        is_first = not any(key[0] == "draw" for key in graphs.captured if isinstance(key, tuple))
+
+        def run() -> Tensor:
+            if is_first:  # The pool keeps this block for all of them. If they came smallest first, each would add one.
+                self._model.embed_tokens.weight.new_empty(len(self.options), self._model.config.vocab_size)
+            return draw(logits(), options, self._sampler.tables)
+
+        graphs.capture(("draw", shape), run)
 
     def draw(self, graphs: Graphs, shape: StepShape | None, requests: Sequence[Request]) -> Draw | None:
         """For the step's leading rows. None if it has no such graph, or if a request needs its logits."""
