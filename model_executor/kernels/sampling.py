@@ -23,6 +23,7 @@ from model_executor.kernels.scores import GROUP, best_above, kth_score, mass_abo
 #: Drawn for a row that has NaN or infinite logits, or no token left to choose.
 FAILED = -1
 NO_SLOT = -1
+BIAS_COLUMN, HISTORY_COLUMN = 2, 3  # of the options, where `row_start` puts the slots
 _ROW_START = struct.Struct("<Q2i")
 _GROUPS_AT_ONCE = 16
 _TWIN_ROWS = 16  # at a time, which bounds its memory
@@ -57,6 +58,10 @@ class RowOptions(NamedTuple):
         truncation = 1 / max(temperature, 1e-30), max(self.top_p, 1e-30), gap
         penalties = repetition, 1 / repetition, self.frequency, self.presence
         return struct.pack("<i8f", self.top_k, temperature, *truncation, *penalties)
+
+
+#: Options for a row of padding. Its draw counts in no history.
+GREEDY_ROW = row_start(0) + RowOptions(temperature=0).packed()
 
 
 def edited_scores(logits: Tensor, options: Tensor, tables: Tables) -> Tensor:
@@ -110,8 +115,8 @@ def _draw_rows(logits: Tensor, options: Tensor, tables: Tables) -> Tensor:
         # Scaling the noise, not the logits, cannot overflow at a tiny temperature, and is greedy at 0.
         scores -= temperature[:, None] * torch.log(-torch.log1p(-uniform))
     best, token = scores.max(-1)
-    counted = best.isfinite() & (options[:, 3] >= 0)
-    tables.histories[options[counted, 3], token[counted]] += 2
+    counted = best.isfinite() & (options[:, HISTORY_COLUMN] >= 0)
+    tables.histories[options[counted, HISTORY_COLUMN], token[counted]] += 2
     return torch.where(best.isfinite(), token, FAILED).int()
 
 

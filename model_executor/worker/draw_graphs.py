@@ -13,14 +13,13 @@ from torch import Tensor
 
 from model_executor.core.batch import StepShape
 from model_executor.core.request import Request
-from model_executor.kernels.sampling import RowOptions, draw, row_start
+from model_executor.kernels.sampling import GREEDY_ROW, draw
 from model_executor.models import CausalLM, Model
 from model_executor.worker.graphs import Graphs
 from model_executor.worker.sampler import Draw, Sampler
 from model_executor.worker.transfer import download, staged
 
 _MOST_LOGITS_BYTES = 48 << 20  # The graphs keep that memory to themselves, within `memory.GRAPH_BYTES`.
-_PADDING = np.frombuffer(row_start(0) + RowOptions(temperature=0).packed(), np.int32)  # It counts in no history.
 
 
 class DrawGraphs:
@@ -28,7 +27,7 @@ class DrawGraphs:
         self._model, self._sampler = model, sampler
         table = model.embed_tokens.weight
         most_rows = min(most_rows, _MOST_LOGITS_BYTES // (model.config.vocab_size * table.itemsize))
-        self._padding = np.tile(_PADDING, (most_rows, 1))
+        self._padding = np.tile(np.frombuffer(GREEDY_ROW, np.int32), (most_rows, 1))
         self.options = torch.empty(self._padding.shape, dtype=torch.int32, device=table.device)
 
     def suits(self, shape: StepShape) -> bool:

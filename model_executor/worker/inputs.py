@@ -170,8 +170,8 @@ class StepInputs:
         # On small models the host sets the pace, so the one-row chunks go through comprehensions.
         lookups = array("i", [row for chunk in ones if (row := chunk.sequence.pending_row) is not None])
         if len(lookups) == len(ones):
-            ids = array("I", bytes(4 * len(ones)))  # "i" is slower
-        else:
+            ids = array("I", bytes(4 * len(ones)))
+        else:  # An array of "i" is slower to fill.
             ids = array("I", [c.sequence.token_ids[c.start] if c.sequence.pending_row is None else 0 for c in ones])
             drawn = [chunk.sequence.pending_row for chunk in ones]
             lookups = array("i", [own if row is None else row for own, row in enumerate(drawn, self._front)])

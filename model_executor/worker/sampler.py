@@ -15,6 +15,8 @@ from torch import Tensor
 from model_executor.core.params import Sampling
 from model_executor.core.request import Request
 from model_executor.kernels.sampling import (
+    BIAS_COLUMN,
+    HISTORY_COLUMN,
     NO_SLOT,
     RowOptions,
     Tables,
@@ -164,8 +166,8 @@ def _options(requests: Sequence[Request], slots: dict[int, int]) -> Options:
     lengths = array("Q", [len(request.token_ids) for request in requests])
     keys += np.frombuffer(lengths, np.uint64) * np.uint64(KEY_STEP)
     if slots:
-        options[list(slots), 2] = [_bias_slot(requests[row], slot) for row, slot in slots.items()]
-        options[list(slots), 3] = [_history_slot(requests[row], slot) for row, slot in slots.items()]
+        options[list(slots), BIAS_COLUMN] = [_bias_slot(requests[row], slot) for row, slot in slots.items()]
+        options[list(slots), HISTORY_COLUMN] = [_history_slot(requests[row], slot) for row, slot in slots.items()]
     return options
 
 

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from model_executor.core.request import Request
 from model_executor.core.results import Logprobs
-from model_executor.kernels.sampling import FAILED, NO_SLOT, draw
+from model_executor.kernels.sampling import FAILED, HISTORY_COLUMN, NO_SLOT, draw
 from model_executor.worker.drafters.base import dense
 from model_executor.worker.sampler import KEY_STEP, Draw, Options, Sampler
 from model_executor.worker.transfer import download, upload
 
 NO_DRAFT = FAILED - 1  # No draw equals it.
-_HISTORY_SLOT = 3  # a column of the options
 
 
 class Outcome(NamedTuple):
@@ -82,7 +81,7 @@ class Verifier(Sampler):
         for column, draft in enumerate(drafts.unbind(1), 1):
             rejected |= columns[-1] != draft
             own = dense(options[:, column])
-            own[:, _HISTORY_SLOT].masked_fill_(rejected, NO_SLOT)
+            own[:, HISTORY_COLUMN].masked_fill_(rejected, NO_SLOT)
             columns.append(draw(dense(logits[:, column]), own, self._tables.tables))
         return torch.stack(columns, 1)
 

@@ -240,17 +240,18 @@ class Worker:
             self._capture(self.graphs, shape)
 
     def _capture(self, graphs: Graphs, shape: StepShape) -> None:
-        rows, hidden = self._rows_of(shape), {}
+        rows = self._rows_of(shape)
+        outputs: StepOutputs
 
         def run() -> StepOutputs:
+            nonlocal outputs
             outputs = self._run_model(shape, *rows, ())
-            hidden[shape] = outputs.hidden
             return outputs
 
         graphs.capture(shape, run)
         if self.link.size == 1 and self._draw_graphs.suits(shape):
             with self.kernels():
-                self._draw_graphs.capture(graphs, shape, lambda: self._own_logits(hidden[shape], None))
+                self._draw_graphs.capture(graphs, shape, lambda: self._own_logits(outputs.hidden, None))
 
     def sample(self, hidden: Tensor, rows: list[int], requests: Sequence[Request]) -> Draw:
         """A token for each request, from its row of the last step's hidden states."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from model_executor.core.batch import Batch
 from model_executor.core.request import Request
-from model_executor.kernels.sampling import RowOptions, Tables, draw, row_start
+from model_executor.kernels.sampling import GREEDY_ROW, Tables, draw
 from model_executor.models import Model
 from model_executor.worker.drafters.base import Drafter, Drafting, Fed, Limits, Target
 from model_executor.worker.sampler import KEY_STEP, options_before_prompt
@@ -29,8 +29,7 @@ class DrawingDrafter(Drafter):
     def reserve(self, model: Model, limits: Limits) -> None:
         device = model.embed_tokens.weight.device
         self.vocab_size = model.config.vocab_size
-        greedy = row_start(0) + RowOptions(temperature=0).packed()
-        self._options = torch.from_numpy(_as_rows([greedy] * limits.sequences)).to(device)
+        self._options = torch.from_numpy(_as_rows([GREEDY_ROW] * limits.sequences)).to(device)
         self._no_tables = Tables(*(torch.zeros(1, 1, dtype=dtype, device=device) for dtype in (torch.float, torch.int)))
 
     def prepare(self, requests: Sequence[Request], continued: bool) -> None:
