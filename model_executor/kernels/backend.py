@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,6 +37,10 @@ _variants = ContextVar[Variants | None]("variants", default=None)
 def constant(value: float) -> Any:
     """A module's constant that kernels may read. The host reads its `value`."""
     return tl.constexpr(value) if HAS_TRITON else SimpleNamespace(value=value)
+
+
+_INTERPRETED = constant(HAS_TRITON and triton.knobs.runtime.interpret)
+_LN_2 = constant(math.log(2))
 
 
 @dataclass
@@ -126,3 +131,12 @@ def prefetch(pointers: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
     )
+
+
+@triton.jit
+def quick_log(x: tl.tensor) -> tl.tensor:
+    """Two instructions, where `tl.log` takes over twenty. Near 1, the error of about 2e-7 is not relative."""
+    if _INTERPRETED:
+        return tl.log(x)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1) * _LN_2

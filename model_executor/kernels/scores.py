@@ -5,7 +5,7 @@ Tokens rank by score, and then by id. A search lists the groups whose top score 
 
 from __future__ import annotations
 
-from model_executor.kernels.backend import constant, tl, triton
+from model_executor.kernels.backend import constant, quick_log, tl, triton
 
 GROUP = constant(128)  # tokens
 
@@ -59,8 +59,9 @@ def with_noise(score: tl.tensor, token: tl.tensor, noise: tl.tuple) -> tl.tensor
         bits = _mix(bits ^ high_key.to(tl.uint32, bitcast=True))
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         # -log(1 - u) by its series where 1 - u would round: the winners come from there.
-        exponential = tl.where(uniform < 0.01, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform))
-        score -= temperature * tl.log(exponential)
+        series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4 + uniform * (1 / 5)))))
+        exponential = tl.where(uniform < 1 / 16, series, -quick_log(1 - uniform))
+        score = tl.fma(-temperature, quick_log(exponential), score)
     return score
 
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers as hf
 
+from model_executor.kernels.backend import tl, triton
 from model_executor.kernels.sampling import FAILED, NO_SLOT, RowOptions, Tables, draw, row_start, truncated_scores
+from model_executor.kernels.scores import with_noise
 
 
 def packed(options, device, seed=0, slots=None):
@@ -20,6 +22,27 @@ def packed(options, device, seed=0, slots=None):
 
 def no_tables(vocab, device):
     return Tables(torch.zeros(1, vocab, device=device), torch.zeros(1, vocab, dtype=torch.int32, device=device))
+
+
+@triton.jit
+def noise_kernel(out_ptr, low_key, high_key, block: tl.constexpr):
+    token = tl.program_id(0) * block + tl.arange(0, block)
+    tl.store(out_ptr + token, with_noise(tl.zeros((block,), tl.float32), token, (low_key, high_key, 1.0)))
+
+
+def murmur(x):
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def test_the_noise_is_gumbels_in_float64(on):
+    tokens, low_key, high_key = 2**14 if on.device == "cpu" else 2**24, 123_456_789, 987_654_321
+    noise = torch.empty(tokens, device=on.device)
+    noise_kernel[(tokens // 2048,)](noise, low_key, high_key, block=2048)
+    bits = murmur(murmur(np.arange(tokens, dtype=np.uint32) ^ low_key) ^ high_key)
+    uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24).astype(np.float64)
+    np.testing.assert_allclose(noise.cpu().numpy(), -np.log(-np.log1p(-uniform)), rtol=0, atol=1e-5)
 
 
 def test_rows_without_a_token_fail_alone(on):
