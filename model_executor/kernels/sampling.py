@@ -26,7 +26,7 @@ NO_SLOT = -1
 BIAS_COLUMN, HISTORY_COLUMN = 2, 3  # of the options, where `row_start` puts the slots
 _ROW_START = struct.Struct("<Q2i")
 _GROUPS_AT_ONCE = 16
-_TWIN_ROWS = 16  # at a time, which bounds its memory
+_TWIN_LOGITS = 1 << 21  # at a time, which bounds its memory
 
 
 class Tables(NamedTuple):
@@ -97,7 +97,8 @@ def truncated_scores(scores: Tensor, options: Tensor) -> Tensor:
 
 def draw_reference(logits: Tensor, options: Tensor, tables: Tables) -> Tensor:
     """A token for each row of logits [rows, vocab] -> int32 [rows]."""
-    groups = zip(logits.split(_TWIN_ROWS), options.split(_TWIN_ROWS), strict=True)
+    at_once = max(_TWIN_LOGITS // logits.shape[1], 1)
+    groups = zip(logits.split(at_once), options.split(at_once), strict=True)
     return torch.cat([_draw_rows(rows, their_options, tables) for rows, their_options in groups])
 
 
