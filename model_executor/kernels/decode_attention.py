@@ -21,7 +21,7 @@ from model_executor.kernels.launch import launch
 from model_executor.kernels.online_softmax import LOG2_E, Scoring, capped, row_offsets
 from model_executor.kernels.prefix_attention import attend_to_prefix
 from model_executor.kernels.rope import HeadNorms, Rotation, joined, load_turned, norm_arguments, normalized
-from model_executor.kernels.tiles import Tile, attention_tile, key_splits, split_keys_tile
+from model_executor.kernels.tiles import Tile, attention_tile, counted_decodes_tile, decode_programs, key_splits
 
 _FEW_SPLITS, _MANY_SPLITS = 8, 64  # The merge has few variants, which warm-up can reach.
 _MOST_SUMS = 64 * 128  # that a program keeps, for the rows of a step with drafts
@@ -53,7 +53,7 @@ def attend_decodes(
     packed = max(min(group * width, _MOST_SUMS // power_of_two(head_dim)), group)
 
     # The split follows from the number of sequences alone, so a CUDA graph is right for any lengths.
-    budget = max(3 * card.processors // kv_heads, 1)  # programs for each KV head
+    budget = decode_programs(card, kv_heads)
     if decodes is None:
         count = sequences.lengths.shape[0]
         counts = sequences.counts
@@ -67,8 +67,8 @@ def attend_decodes(
         merged = decodes * width
     if tile is None:
         tile = attention_tile(card, q.itemsize, packed, head_dim, decode=True, fp8=keys.itemsize == 1)
-        if decodes is not None and splits > 1 and q.itemsize == keys.itemsize == 2:
-            tile = split_keys_tile(card, tile, decodes, kv_heads * programs)
+        if decodes is not None and q.itemsize == keys.itemsize == 2:
+            tile = counted_decodes_tile(card, tile, decodes, splits, kv_heads)
 
     shared = sequences.shared if scoring.window is None else None
     shared_parts = None if shared is None else attend_to_prefix(q, cache, sequences, scoring)

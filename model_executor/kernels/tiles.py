@@ -126,7 +126,9 @@ def dense_tile(card: Card, itemsize: int, kind: str | None, rows: int, outputs: 
     if kind is None and inputs <= 1024 and 3 * programs >= card.processors:  # Adding up would cost what it gains.
         return tile
     fitting = [n for n in (2, 4, 8) if n * programs <= waves * card.processors and inputs % (128 * n) == 0]
-    return replace(tile, splits=max(fitting, default=1))
+    tile = replace(tile, splits=max(fitting, default=1))
+    is_half_idle = 2 * tile.splits * programs <= card.processors
+    return replace(tile, m=32) if kind is None and tile.m == 64 and is_half_idle else tile
 
 
 @cache
@@ -231,22 +233,32 @@ def attention_tile(card: Card, itemsize: int, group: int, head_dim: int, decode:
     return rule
 
 
+def decode_programs(card: Card, kv_heads: int) -> int:
+    """That the decoding sequences share, for each KV head."""
+    return max(3 * card.processors // kv_heads, 1)
+
+
 def key_splits(card: Card, sequences: int, kv_heads: int, head_dim: int) -> int:
     """The programs for each KV head of a decoding sequence. One alone gets more, and most with a few small heads."""
     if sequences > 1:
-        return min(max(3 * card.processors // kv_heads // sequences, 1), 64)
+        return min(max(decode_programs(card, kv_heads) // sequences, 1), 64)
     most = 128 if head_dim <= 64 and 64 * kv_heads <= card.processors else 64
     return min(4 * card.processors // kv_heads + 1, most)
 
 
 @cache
-def split_keys_tile(card: Card, usual: Tile, sequences: int, programs: int) -> Tile:
-    """For so few sequences that each has several programs. Shorter steps end sooner, if enough keep the bus busy."""
-    if usual.m > 8 or usual.k != 128 or not card.warp_groups:
+def counted_decodes_tile(card: Card, usual: Tile, sequences: int, splits: int, kv_heads: int) -> Tile:
+    """For a step whose decoding sequences the host has counted, in 16 bits."""
+    if usual.m > 8 or not card.warp_groups:
         return usual
+    if usual.k == 64 and sequences > 1:  # Small heads wait for the longest sequence's steps, not for the bus.
+        return replace(usual, n=128, warps=4, stages=3)
+    if usual.k != 128 or splits == 1:
+        return usual
+    # Each sequence has several programs. Shorter steps end sooner, if enough keep the bus busy.
     if sequences > 1:
         return replace(usual, warps=2)
-    if programs >= 3.5 * card.processors:
+    if splits * kv_heads >= 3.5 * card.processors:
         return replace(usual, n=16, warps=2, stages=3)
     return replace(usual, n=32, warps=4, stages=5)
 

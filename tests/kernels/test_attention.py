@@ -102,6 +102,15 @@ def test_one_sequence_of_few_small_heads_is_split_furthest(on, length, monkeypat
     on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
 
 
+@pytest.mark.parametrize("processors", [1, 16])
+@pytest.mark.parametrize("scoring", [{}, {"window": 128}], ids=str)
+def test_small_heads_take_longer_steps_on_hopper(on, processors, scoring, monkeypatch):
+    card = replace(decode_attention.card_of(torch.device(on.device)), processors=processors, warp_groups=True)
+    monkeypatch.setattr(decode_attention, "card_of", lambda _: card)
+    arguments = problem(on, [(1, 1), (1, 128), (1, 129), (1, 700)], 7, 1, 64, **scoring)
+    on.assert_close(paged_attention.triton(*arguments), paged_attention.reference(*arguments))
+
+
 @pytest.mark.parametrize("window", [1, 7, 100])
 def test_sliding_window(on, window):
     arguments = problem(on, [(1, 5), (1, 260), (150, 150), (40, 230)], 2, 1, 16, window=window)
@@ -206,7 +215,9 @@ def test_long_sequences_in_a_cache_past_32_bit_offsets(on):
 @pytest.mark.gpu
 @pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
 @pytest.mark.parametrize("count", [1, 48])
-@pytest.mark.parametrize(("group", "head_dim"), [(2, 128), (12, 128), (32, 128), (64, 128), (16, 64), (16, 256)])
+@pytest.mark.parametrize(
+    ("group", "head_dim"), [(2, 128), (12, 128), (32, 128), (64, 128), (7, 64), (16, 64), (16, 256)]
+)
 def test_many_heads_decode_over_many_blocks_of_keys(on, group, head_dim, count):
     """Their tiles take other instructions, with and without storing the new key."""
     heads, kv_heads = 8 * group, 8
