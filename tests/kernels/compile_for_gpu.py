@@ -53,6 +53,7 @@ from model_executor.kernels.activation import SILU, Activation
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.hopper import attention as hopper_attention
 from model_executor.kernels.hopper import int4 as hopper_int4
+from model_executor.kernels.hopper import lane_order as hopper_lane_order
 from model_executor.kernels.hopper import packed_product as hopper_packed
 from model_executor.kernels.hopper import product as hopper_product
 from model_executor.kernels.latent import store
@@ -383,6 +384,7 @@ def compiled_kernels():
         vector,
         hopper_attention,
         hopper_int4,
+        hopper_lane_order,
         hopper_packed,
         hopper_product,
     ):
@@ -407,6 +409,7 @@ def launch_usual(card):
         (32, [int8]),
         (16, [int4]),
         (512, [int4]),
+        (512, [int8]),
         (8192, [int4]),
         (8192, [fp8]),
         (8192, [fp8, int4]),

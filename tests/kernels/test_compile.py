@@ -29,7 +29,7 @@ def test_a_decoding_step_and_an_fp8_product_compile():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "count"), [(90, 28), (86, 23)])
+@pytest.mark.parametrize(("capability", "count"), [(90, 29), (86, 23)])
 def test_kernels_compile_and_fit_the_card(capability, count):
     assert len(compile_to_fit(capability)) == count
 

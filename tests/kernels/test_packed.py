@@ -10,7 +10,7 @@ from model_executor.kernels.attention import paged_attention
 from model_executor.kernels.backend import card_of
 from model_executor.kernels.bank import Bank
 from model_executor.kernels.dense_product import dense_product
-from model_executor.kernels.experts import fused_experts
+from model_executor.kernels.experts import expert_product, fused_experts
 from model_executor.kernels.linear import linear
 from model_executor.kernels.packed import Packed
 from model_executor.kernels.product import launch_format
@@ -181,6 +181,21 @@ def test_experts_that_meet_many_rows(on, kind, sizes):
     """The last tiles of rows and of columns are partly empty, and the smallest matrix takes only two steps."""
     hidden, width = sizes
     check_experts(on, [kind], hidden, (width,), 6, 2, (200, 777))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("kind", ["int8", "int4/128", "mxfp4"])
+def test_one_product_alone_takes_its_inputs_in_their_usual_order(on, kind):
+    """As adapters call it."""
+    weight, exact = weights(on, kind, 6, 1152, 640)
+    gate = Gate(on.randn(6, 640, scale=640**-0.5, dtype=torch.float32), None)
+    routes = route.reference(on.randn(333, 640), [gate], None, Rule(2, 0, None))
+    x, load = on.randn(666, 640), expert_load(333, 2, 6)
+    actual, expected = x.new_empty(666, 1152), x.new_empty(666, 1152, dtype=torch.float32)
+    expert_product.triton(x, actual, routes, weight, None, load)
+    expert_product.reference(x.float(), expected, routes, exact, None, load)
+    assert_close(on, actual, expected, False)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from model_executor.kernels import fp4
 from model_executor.kernels.activation import Activation, activation_constants
 from model_executor.kernels.backend import card_of, let_next_start, wait
+from model_executor.kernels.hopper.lane_order import in_lane_order, reordered, reordering_layout
 from model_executor.kernels.hopper.product_parts import (
     K,
     N,
@@ -40,7 +41,6 @@ from model_executor.kernels.hopper.rings import (
 from model_executor.kernels.hopper.tickets import ticket_counter
 from model_executor.kernels.hopper.unpacking import (
     SET,
-    as_words,
     left_operand,
     load_words,
     steps_in_block,
@@ -52,12 +52,18 @@ from model_executor.kernels.routing import Routes
 
 
 def multiply_packed(
-    x: Tensor, out: Tensor, routes: Routes, weight: Packed, bias: Tensor | None, gated: Activation | None
-) -> None:
-    """As `experts.grouped_product`, for one bank, in bfloat16."""
+    x: Tensor, out: Tensor, routes: Routes, weight: Packed, bias: Tensor | None, gated: Activation | None,
+    inner_in_lane_order: bool,
+) -> None:  # fmt: skip
+    """As `experts.grouped_product`, for one bank, in bfloat16.
+
+    The inner rows are those that the first product writes and the second reads. In lane order, they need no copy.
+    """
     if x.data_ptr() % 16:
         x = x.clone()
-    blocks = weight_blocks(as_words(weight), 2 if gated else 1, words_in_block(weight))
+    if not weight.is_fp4 and (gated or not inner_in_lane_order):
+        x = in_lane_order(x)
+    blocks = weight_blocks(weight.data.view(torch.int32), 2 if gated else 1, words_in_block(weight))
     scales = weight.scales
     if weight.is_fp4:  # A step's two become one element.
         scales = scales.view(torch.int16 if weight.format == "mxfp4" else torch.int32)
@@ -66,7 +72,7 @@ def multiply_packed(
         _packed_kernel, (card_of(x.device).processors,), out, x if gated else row_blocks(x), blocks, scales, bias,
         ticket_counter(x.device), routes.counts, routes.visits, tokens, FORMAT=weight.format, GROUP=weight.group,
         ROW_SCALES=scales.shape[-1], X_STRIDE=x.stride(0), OUTPUTS=out.shape[1], SLOTS=slots,
-        **activation_constants(gated),
+        REORDERS=inner_in_lane_order and gated is not None, **activation_constants(gated),
     )  # fmt: skip
 
 
@@ -75,7 +81,7 @@ def _packed_kernel(
     out_ptr: gl.tensor, x: gl.tensor, weights: gl.tensor, scales_ptr: gl.tensor, bias_ptr: gl.tensor,
     tickets_ptr: gl.tensor, counts_ptr: gl.tensor, visits_ptr: gl.tensor, tokens: gl.tensor,
     FORMAT: gl.constexpr, GROUP: gl.constexpr, ROW_SCALES: gl.constexpr,
-    X_STRIDE: gl.constexpr, OUTPUTS: gl.constexpr, SLOTS: gl.constexpr,
+    X_STRIDE: gl.constexpr, OUTPUTS: gl.constexpr, SLOTS: gl.constexpr, REORDERS: gl.constexpr,
     FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     GATHER: gl.constexpr = FUNCTION is not None
@@ -86,9 +92,9 @@ def _packed_kernel(
     let_next_start(OVERLAP)
     gl.warp_specialize([
         (_work, (rings, out_ptr, scales_ptr, bias_ptr, visits_ptr, tokens, 0, FORMAT, GROUP, ROW_SCALES, OUTPUTS,
-                 FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
+                 REORDERS, FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
         (_work, (rings, out_ptr, scales_ptr, bias_ptr, visits_ptr, tokens, 1, FORMAT, GROUP, ROW_SCALES, OUTPUTS,
-                 FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
+                 REORDERS, FUNCTION, ALPHA, LIMIT, UP_OFFSET)),
         (load_tiles, (rings, x, weights, None, tickets_ptr, counts_ptr, visits_ptr, tokens, GATHER, X_STRIDE, SLOTS,
                       REUSES)),
     ], [4, 4], REGISTERS)  # fmt: skip
@@ -144,14 +150,14 @@ def _multiply(
             stage = take(ring, turn + first + REUSE)
             x = x_blocks.index(stage).slice(0, M).permute((1, 0))
             if REUSE == 0:
-                upper_words = load_words(_set_of(blocks, stage, UPPER), FORMAT)
+                upper_words = load_words(_set_of(blocks, stage, UPPER))
             weights = left_operand(upper_words, upper_scales, REUSE, FORMAT, GROUP, M)
             if REUSE == REUSES - 1:
                 upper_scales = _step_scales(scales_ptrs[0], following, GROUP)
             adding_upper = warpgroup_mma(weights, x, upper, is_async=True)
 
             if REUSE == 0:
-                lower_words = load_words(_set_of(blocks, stage, LOWER), FORMAT)
+                lower_words = load_words(_set_of(blocks, stage, LOWER))
             weights = left_operand(lower_words, lower_scales, REUSE, FORMAT, GROUP, M)
             if REUSE == REUSES - 1:
                 lower_scales = _step_scales(scales_ptrs[1], following, GROUP)
@@ -163,12 +169,17 @@ def _multiply(
 
 
 @gluon.jit
-def _store(out_ptr: gl.tensor, row: gl.tensor, first: gl.tensor, values: gl.tensor, OUTPUTS: gl.constexpr) -> None:
+def _store(
+    out_ptr: gl.tensor, row: gl.tensor, first: gl.tensor, values: gl.tensor,
+    OUTPUTS: gl.constexpr, REORDERS: gl.constexpr,
+) -> None:  # fmt: skip
     """Values [64, rows] become the outputs from `first` of those rows that are not negative."""
     layout: gl.constexpr = row.type.layout.parent
     staged = gl.allocate_shared_memory(gl.bfloat16, [values.shape[1], SET], operand_layout(2))
     staged.permute((1, 0)).store(values.to(gl.bfloat16))  # `convert_layout` would take it in many small rounds.
     by_row = staged.load(layout)
+    if REORDERS:
+        by_row = reordered(by_row)
     column = first + gl.arange(0, SET, gl.SliceLayout(0, layout))[None, :]
     live = (row >= 0)[:, None] & (column < OUTPUTS)
     gl.store(out_ptr + row.to(gl.int64)[:, None] * OUTPUTS + column, by_row, live)
@@ -179,7 +190,7 @@ def _tile(
     rings: gl.tuple, order: gl.tensor, turn: gl.tensor, out_ptr: gl.tensor, scales_ptr: gl.tensor, bias_ptr: gl.tensor,
     visits_ptr: gl.tensor, tokens: gl.tensor, activation: gl.tuple,
     WORKER: gl.constexpr, FORMAT: gl.constexpr, GROUP: gl.constexpr, ROW_SCALES: gl.constexpr, OUTPUTS: gl.constexpr,
-    M: gl.constexpr,
+    REORDERS: gl.constexpr, M: gl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: gl.constexpr = rings[3].shape[1]
     expert, count = field(order, 1), field(order, 3)
@@ -196,7 +207,7 @@ def _tile(
     if bias_ptr is not None:
         upper_bias = gl.load(bias_ptr + expert * (HALVES * OUTPUTS) + upper_row)
         lower_bias = gl.load(bias_ptr + expert * (HALVES * OUTPUTS) + lower_row)
-    row = field(order, 2) + gl.arange(0, M, gl.SliceLayout(1, row_layout(1, SET)))
+    row = field(order, 2) + gl.arange(0, M, gl.SliceLayout(1, reordering_layout() if REORDERS else row_layout(1, SET)))
     if HALVES == 1:
         row = gl.load(visits_ptr + expert.to(gl.int64) * tokens + row, row < count, -1)
     else:
@@ -208,29 +219,31 @@ def _tile(
         upper += upper_bias.to(gl.float32)[:, None]
         lower += lower_bias.to(gl.float32)[:, None]
     if HALVES == 2:
-        _store(out_ptr, row, first, activate_sums(upper, lower, activation, quick_sigmoid), OUTPUTS)
+        _store(out_ptr, row, first, activate_sums(upper, lower, activation, quick_sigmoid), OUTPUTS, REORDERS)
     else:
-        _store(out_ptr, row, first, upper, OUTPUTS)
-        _store(out_ptr, row, first + N // 2, lower, OUTPUTS)
+        _store(out_ptr, row, first, upper, OUTPUTS, REORDERS)
+        _store(out_ptr, row, first + N // 2, lower, OUTPUTS, REORDERS)
 
 
 @gluon.jit
 def _work(
     rings: gl.tuple, out_ptr: gl.tensor, scales_ptr: gl.tensor, bias_ptr: gl.tensor, visits_ptr: gl.tensor,
     tokens: gl.tensor, WORKER: gl.constexpr, FORMAT: gl.constexpr, GROUP: gl.constexpr, ROW_SCALES: gl.constexpr,
-    OUTPUTS: gl.constexpr, FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr,
+    OUTPUTS: gl.constexpr, REORDERS: gl.constexpr,
+    FUNCTION: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, UP_OFFSET: gl.constexpr,
 ) -> None:  # fmt: skip
     order, taken, turn = next_order(rings[0], 0), 0, 0
     while field(order, 0) > 0:
         if field(order, 3) - field(order, 2) > ROWS:
             _tile(
                 rings, order, turn, out_ptr, scales_ptr, bias_ptr, visits_ptr, tokens,
-                (FUNCTION, ALPHA, LIMIT, UP_OFFSET), WORKER, FORMAT, GROUP, ROW_SCALES, OUTPUTS, WORKERS * ROWS,
+                (FUNCTION, ALPHA, LIMIT, UP_OFFSET), WORKER, FORMAT, GROUP, ROW_SCALES, OUTPUTS, REORDERS,
+                WORKERS * ROWS,
             )  # fmt: skip
         else:  # An expert's last tile is at most half full.
             _tile(
                 rings, order, turn, out_ptr, scales_ptr, bias_ptr, visits_ptr, tokens,
-                (FUNCTION, ALPHA, LIMIT, UP_OFFSET), WORKER, FORMAT, GROUP, ROW_SCALES, OUTPUTS, ROWS,
+                (FUNCTION, ALPHA, LIMIT, UP_OFFSET), WORKER, FORMAT, GROUP, ROW_SCALES, OUTPUTS, REORDERS, ROWS,
             )  # fmt: skip
         turn, taken = turn + field(order, 0), taken + 1
         order = next_order(rings[0], taken)

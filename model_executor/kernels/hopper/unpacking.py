@@ -1,15 +1,14 @@
 """From packed weights in shared memory to bfloat16 in the registers that the tensor cores take them from.
 
-Lane 4g + t gives those the rows g and g + 8, and of each eight columns the pair 2t and 2t + 1. So it reads every fourth
-word, where a stored word is a pair of bytes, or four pairs of four-bit floats. `kernels.packed` has the arithmetic.
+Lane 4g + t gives those the rows g and g + 8, and of each eight columns the pair 2t and 2t + 1. It reads every fourth
+32-bit word. Four-bit floats are stored to suit that, and the other formats need their inputs in `lane_order`.
+`kernels.packed` has the arithmetic.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -19,24 +18,19 @@ from model_executor.kernels.hopper.rings import product_layout
 from model_executor.kernels.packed import Packed
 
 SET = gl.constexpr(64)  # weight rows
-# Each makes two weights `a` of the word $2.
-_INT8 = """cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x4140; lop3.b32 b, a, 0x00800080, 0x43004300, 0xEA;
-    lop3.b32 a, a, 0x007F007F, 0x43004300, 0xEA; sub.rn.bf16x2 a, a, b;"""
-_FP8 = """cvt.u32.u16 a, $2; prmt.b32 a, a, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
+# Each makes two weights `a` of the even bytes of the word $2.
+_INT8 = """lop3.b32 b, $2, 0x00800080, 0x43004300, 0xEA; lop3.b32 a, $2, 0x007F007F, 0x43004300, 0xEA;
+    sub.rn.bf16x2 a, a, b;"""
+_FP8 = """prmt.b32 a, $2, 0, 0xA280; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
     mov.b32 b, 0x7B807B80; mul.rn.bf16x2 a, a, b;"""
 _INT4 = "lop3.b32 a, $2, 0x000F000F, 0x43004300, 0xEA; sub.rn.bf16x2 a, a, $4;"
-_INTERLEAVE = gl.constexpr("{ .reg .b32 a, b; cvt.u32.u16 a, $1; cvt.u32.u16 b, $2; prmt.b32 $0, a, b, 0x5140; }")
 _pair_of = gluon.jit(fp4.pair_of.fn)
 _bfloat16_scales = gluon.jit(fp4.bfloat16_scales.fn)
 
 
-def as_words(weight: Packed) -> Tensor:
-    return weight.data.view(torch.int32 if weight.is_fp4 else torch.int16)
-
-
 def words_in_block(weight: Packed) -> int:
     """Of each row."""
-    return K.value // (8 if weight.is_fp4 else 2)
+    return K.value // (8 if weight.is_fp4 else 4)
 
 
 @gluon.constexpr_function
@@ -48,7 +42,7 @@ def steps_in_block(kind: str) -> int:
 @gluon.constexpr_function
 def _words_layout(words: int) -> Any:
     return gl.DistributedLinearLayout(
-        reg_bases=[[8, 0], *([0, column] for column in (4, 8, 16) if column < words)],
+        reg_bases=[[8, 0], *([0, column] for column in (4, 8) if column < words)],
         lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
@@ -99,23 +93,23 @@ def _four_bit_floats(words: gl.tensor, scales: gl.tensor, FORMAT: gl.constexpr) 
 
 
 @gluon.jit
-def load_words(block: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
-    """In int4 they are kept for two steps, so two share a register: the bytes of word j, and between them j + 16's."""
-    words = block.load(_words_layout(block.shape[1]))
-    if FORMAT == "int4":
-        sides = gl.split(gl.permute(gl.reshape(words, [SET, 2, 16]), (0, 2, 1)))
-        words = gl.inline_asm_elementwise(_INTERLEAVE, "=r,h,h", sides, gl.int32, True, 1)
-        words = gl.convert_layout(words, _words_layout(16), assert_trivial=True)
-    return words
+def load_words(block: gl.tensor) -> gl.tensor:
+    return block.load(_words_layout(block.shape[1]))
+
+
+@gluon.jit
+def _from_bytes(words: gl.tensor, others: gl.tuple, CONSTRAINTS: gl.constexpr, FORMAT: gl.constexpr) -> gl.tensor:
+    """The weights in the words' bytes, in `lane_order`. `others` are the further operands of their instructions."""
+    even = _pairs((words,) + others, CONSTRAINTS, FORMAT)
+    odd = _pairs((words >> 8,) + others, CONSTRAINTS, FORMAT)
+    return gl.permute(gl.reshape(gl.join(even, odd), [SET, 4, 4, 2, 2]), (0, 1, 4, 2, 3))
 
 
 @gluon.jit
 def _four_bit_integers(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
     marked = scales.to(gl.int32, bitcast=True)
     scale, zeros = twice((marked & -16).to(gl.float32, bitcast=True), gl.bfloat16), int4_zeros(marked, gl.bfloat16)
-    left = _pairs((words >> 4 * HALF, scale, zeros), "=h,=h,r,r,r", "int4")
-    right = _pairs((words >> 4 * HALF + 8, scale, zeros), "=h,=h,r,r,r", "int4")
-    return gl.permute(gl.join(left, right), (0, 3, 1, 2))
+    return _from_bytes(words >> 4 * HALF, (scale, zeros), "=h,=h,r,r,r", "int4")
 
 
 @gluon.jit
@@ -127,7 +121,7 @@ def left_operand(
     Without groups they are unscaled, and in fp4 they lack a factor.
     """
     if GROUP is None:
-        weights = _pairs((words,), "=h,=h,h", FORMAT)
+        weights = _from_bytes(words, (), "=h,=h,r", FORMAT)
     else:
         scales = gl.convert_layout(scales, gl.SliceLayout(1, words.type.layout), assert_trivial=True)[:, None]
         if fp4.is_fp4(FORMAT):
@@ -135,6 +129,6 @@ def left_operand(
         elif FORMAT == "int4":
             weights = _four_bit_integers(words, scales, HALF)
         else:
-            weights = _pairs((words, twice(scales, gl.bfloat16)), "=h,=h,h,r", FORMAT)
+            weights = _from_bytes(words, (twice(scales, gl.bfloat16),), "=h,=h,r,r", FORMAT)
     operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(M), 2)
     return gl.convert_layout(gl.reshape(weights, [SET, K]), operand, assert_trivial=True)
