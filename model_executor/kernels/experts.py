@@ -203,7 +203,10 @@ def _unpacks_in_registers(x: Tensor, weight: Weight, load: float) -> bool:
 
 
 def _keeps_lane_order(x: Tensor, bank: Bank, load: float) -> bool:
-    """Whether the first product can write its rows in the `hopper.lane_order` that the second needs."""
+    """Whether the first product can write its rows in the `hopper.lane_order` that the second needs.
+
+    With native fp8 neither takes that kernel, and both ignore the answer.
+    """
     is_both = _unpacks_in_registers(x, bank.gate_up, load) and _unpacks_in_registers(x, bank.down, load)
     return is_both and not cast(Packed, bank.down).is_fp4
 

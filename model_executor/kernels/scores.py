@@ -58,7 +58,7 @@ def with_noise(score: tl.tensor, token: tl.tensor, noise: tl.tuple) -> tl.tensor
         bits = _mix((token ^ low_key).to(tl.uint32, bitcast=True))
         bits = _mix(bits ^ high_key.to(tl.uint32, bitcast=True))
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-        # -log(1 - u) by its series where 1 - u would round: the winners come from there.
+        # -log(1 - u) by its series where the winners come from. There, 1 - u would round, and `quick_log` is coarse.
         series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4 + uniform * (1 / 5)))))
         exponential = tl.where(uniform < 1 / 16, series, -quick_log(1 - uniform))
         score = tl.fma(-temperature, quick_log(exponential), score)

@@ -117,7 +117,10 @@ def test_a_product_split_along_its_inputs(on, kind, splits, gated):
 @pytest.mark.gpu
 @pytest.mark.parametrize("on", ["cuda-bfloat16", "cuda-float16"], indirect=True)
 @pytest.mark.parametrize("kind", [None, "int8", "int4/128"])
-@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(1024, 3072, None), (6144, 1024, SILU), (9280, 2560, None)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "gated"),
+    [(896, 896, None), (896, 4864, None), (1024, 3072, None), (6144, 1024, SILU), (9280, 2560, None)],
+)
 def test_linear_with_every_tile(on, kind, outputs, inputs, gated):
     weight, exact = weights(on, kind, outputs, inputs)
     for rows in (1, 2, 13, 24, 100, 300, 1100):

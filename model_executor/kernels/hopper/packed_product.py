@@ -61,7 +61,8 @@ def multiply_packed(
     """
     if x.data_ptr() % 16:
         x = x.clone()
-    if not weight.is_fp4 and (gated or not inner_in_lane_order):
+    is_reordered = inner_in_lane_order and gated is None
+    if not weight.is_fp4 and not is_reordered:
         x = in_lane_order(x)
     blocks = weight_blocks(weight.data.view(torch.int32), 2 if gated else 1, words_in_block(weight))
     scales = weight.scales
