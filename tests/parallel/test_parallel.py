@@ -27,6 +27,7 @@ from model_executor import (
 )
 from model_executor.api import startup
 from model_executor.config.settings import Settings
+from model_executor.core.batch import StepShape
 from model_executor.layers import RMSNorm
 from model_executor.models.llama import Llama
 from model_executor.parallel import launch
@@ -359,7 +360,8 @@ def test_a_group_of_one_runs_its_collectives_in_the_decode_graph(saved, start, d
     assert_does_everything(runner, reference)
     assert captured and lead.link.failure is None
     if device == "cuda":
-        assert sum(captured) == 2 * len(reference.model.layers) * len(lead.graphs.captured) > 0
+        passes = [key for key in lead.graphs.captured if isinstance(key, StepShape)]  # The others hold the sampler.
+        assert sum(captured) == 2 * len(reference.model.layers) * len(passes) > 0
 
 
 @pytest.fixture
