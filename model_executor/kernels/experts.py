@@ -82,14 +82,7 @@ def fused_experts_triton(x: Tensor, routes: Routes, banks: Sequence[Bank], out_o
         return vector_experts(x, routes.chosen, routes.weights, banks[0])
     if one_whole_bank and suits_fp4_experts(x, routes, banks[0]):
         return _sum_triton(fp4_experts(x, routes, banks[0]), routes.weights)
-    load = _load_of(routes, out_of)
-    multiply = partial(_multiply, inner_in_lane_order=len(banks) == 1 and _keeps_lane_order(x, banks[0], load))
-    return grouped_experts(x, routes, banks, out_of, multiply=multiply)
-
-
-def _load_of(routes: Routes, out_of: int) -> float:
-    tokens, slots = routes.weights.shape
-    return expert_load(tokens, slots, out_of or routes.counts.shape[0])
+    return grouped_experts(x, routes, banks, out_of, multiply=partial(_multiply, bank=banks[0]))
 
 
 def grouped_experts(
@@ -102,7 +95,7 @@ def grouped_experts(
         assert all(b.activation == first.activation and b.gate_up_bias is None and b.down_bias is None for b in banks)
     hidden = x.shape[1]
     downs = [bank.down for bank in banks]
-    load = _load_of(routes, out_of)
+    load = expert_load(tokens, slots, out_of or routes.counts.shape[0])
     kind = launch_format(downs, load)
 
     # Rows are scaled to fp8 as a whole, so there the narrower bank's must not end in garbage.
@@ -173,13 +166,17 @@ expert_product = Kernel(expert_product_triton, expert_product_reference)
 
 def _multiply(
     x: Tensor, out: Tensor, routes: Routes, weights: Sequence[Weight], bias: Tensor | None, gated: Activation | None,
-    kind: str | None, load: float, inner_in_lane_order: bool = False,
+    kind: str | None, load: float, bank: Bank | None = None,
 ) -> None:  # fmt: skip
-    """One of the two products, by the kernel that suits the card, the weights' format and the rows an expert meets."""
+    """One of the two products, by the kernel that suits the card, the weights' format and the rows an expert meets.
+
+    `bank` is given where its first product's rows go straight to its second.
+    """
     card = card_of(x.device)
     if kind != NATIVE_FP8 and len(weights) == 1 and _unpacks_in_registers(x, weights[0], load):
         from model_executor.kernels.hopper.packed_product import multiply_packed
 
+        inner_in_lane_order = bank is not None and _keeps_lane_order(x, bank, load)
         multiply_packed(x, out, routes, cast(Packed, weights[0]), bias, gated, inner_in_lane_order)
         return
     on_hopper = all(hopper_multiplies(card, x.itemsize, load, *each.shape[1:]) for each in weights)
@@ -203,10 +200,7 @@ def _unpacks_in_registers(x: Tensor, weight: Weight, load: float) -> bool:
 
 
 def _keeps_lane_order(x: Tensor, bank: Bank, load: float) -> bool:
-    """Whether the first product can write its rows in the `hopper.lane_order` that the second needs.
-
-    With native fp8 neither takes that kernel, and both ignore the answer.
-    """
+    """Whether the first product can write its rows in the `hopper.lane_order` that the second needs."""
     is_both = _unpacks_in_registers(x, bank.gate_up, load) and _unpacks_in_registers(x, bank.down, load)
     return is_both and not cast(Packed, bank.down).is_fp4
 
