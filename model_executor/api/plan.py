@@ -161,7 +161,8 @@ def _fit(worker: Worker, settings: Settings, device: str, memory: Memory) -> tup
     else:
         try:
             left = replace(memory, free=memory.free - weights)
-            slabs = cache_slabs(layout, settings, worker.max_length, working, left)
+            for_graphs = worker.graph_shapes.extra_bytes(_full_step_bytes(worker))
+            slabs = cache_slabs(layout, settings, worker.max_length, working + for_graphs, left)
         except ConfigError as error:
             problem = str(error)
     tokens = layout.capacity(slabs, worker.max_length, worker.max_tokens)
@@ -229,12 +230,16 @@ def _declared(model: Model, method: str) -> list[int]:
     return [getattr(module, method)() for module in model.modules() if hasattr(module, method)]
 
 
-def _working_bytes(worker: Worker) -> int:
-    """The larger of a full step's widest layer, and the sampler with the step's hidden states still held."""
-    config, itemsize = worker.model.config, worker.dtype.itemsize
-    hidden = config.hidden_size
+def _full_step_bytes(worker: Worker) -> int:
+    """In its widest layer."""
     widest = max(_declared(worker.model, "working_width"), default=0)
-    forward = worker.max_tokens * (5 * hidden + widest) * itemsize
+    return worker.max_tokens * (5 * worker.model.config.hidden_size + widest) * worker.dtype.itemsize
+
+
+def _working_bytes(worker: Worker) -> int:
+    """The larger of a full step, and the sampler with the step's hidden states still held."""
+    config, itemsize = worker.model.config, worker.dtype.itemsize
+    held = worker.max_tokens * config.hidden_size * itemsize
     per_token = worker.max_sequences * itemsize + min(worker.max_sequences, ROWS_AT_ONCE) * _EDIT_BYTES
     tables = worker.max_sequences * config.vocab_size * _TABLE_BYTES if "generate" in worker.model.tasks else 0
-    return tables + max(forward, worker.max_tokens * hidden * itemsize + config.vocab_size * per_token)
+    return tables + max(_full_step_bytes(worker), held + config.vocab_size * per_token)

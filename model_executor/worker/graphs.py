@@ -17,6 +17,7 @@ _one_capture = Lock()  # at a time in a process, as torch requires
 _MIXED_ROWS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048)
 # With more rows times weights in a layer, the device takes longer over the layer than the host does to launch it.
 _HOST_BOUND_WORK = 2**36
+_FULL_STEP_WORK = 2**37  # A full step has no padding, so its graph pays even where only a slow host falls behind.
 _ALWAYS_GRAPHED_ROWS = 256
 _VERIFIED_SEQUENCES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
 
@@ -41,8 +42,14 @@ class GraphShapes:
         self._sharing = _up_to(max_sequences, coarse) if shares and max_sequences >= MIN_SHARERS else []
         most = min(max(_HOST_BOUND_WORK // max(layer_weights, 1), _ALWAYS_GRAPHED_ROWS), _MIXED_ROWS[-1])
         self._mixed = sorted({min(size, max_tokens) for size in _MIXED_ROWS if size <= most})
-        self.most_rows = max(self._decoding[-1], self._mixed[-1])
+        gains = self._mixed[-1] < max_tokens <= _FULL_STEP_WORK // max(layer_weights, 1)
+        self._full = [max_tokens] if gains else []
+        self.most_rows = max(self._decoding[-1], self._mixed[-1], *self._full)
         self._verifying: dict[int, list[int]] = {}
+
+    def extra_bytes(self, full_step_bytes: int) -> int:
+        """Beyond `memory.GRAPH_BYTES`. The graph of a full step keeps that step's memory to itself."""
+        return full_step_bytes if self._full else 0
 
     def add_width(self, width: int, most_sequences: int) -> None:
         """For steps that verify drafts."""
@@ -54,7 +61,7 @@ class GraphShapes:
         shapes = [StepShape(rows, rows, rows) for rows in self._decoding]
         shapes += [StepShape(rows, rows, rows, shared=True) for rows in self._sharing]
         for media in {False, any(self._media.values())}:
-            shapes += [self._mixed_shape(rows, media) for rows in self._mixed]
+            shapes += [self._mixed_shape(rows, media) for rows in self._mixed + self._full]
         for width, counts in self._verifying.items():
             shapes += [_verifying_shape(count, width) for count in counts]
         return sorted(shapes, key=lambda shape: -shape.rows)
@@ -70,7 +77,7 @@ class GraphShapes:
             rows = sizes[bisect_left(sizes, shape.rows)]
             return StepShape(rows, rows, rows, shared=shape.shared)
         if shape.rows > self._mixed[-1]:
-            return None
+            return self._mixed_shape(shape.rows, media) if shape.rows in self._full else None
         return self._mixed_shape(self._mixed[bisect_left(self._mixed, shape.rows)], media)
 
     def _mixed_shape(self, rows: int, media: bool) -> StepShape:

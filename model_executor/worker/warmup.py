@@ -60,6 +60,7 @@ class Warmup:
         self._typed = worker.model.token_type_count > 1  # whether a step can have tokens of type 1
         self.report: list[DummyRun] = []
         self.working_bytes = 0  # the most that a run needed beyond what was there before it
+        self.full_step_bytes = 0  # the same for the `forward` run alone
         self.plan: PlannedMemory | None = None
 
     def finish(self) -> None:
@@ -282,6 +283,8 @@ class Warmup:
             torch.cuda.synchronize(device)
             peak = torch.cuda.max_memory_allocated(device)
             self.working_bytes = max(self.working_bytes, peak - before)
+            if kind == "forward":
+                self.full_step_bytes = peak - before
         else:
             peak = peak_resident_bytes()
         self._phases.end(f"warm-up: {kind}")

@@ -30,6 +30,19 @@ def test_short_steps_of_any_rows_are_graphed(saved, start, device, monkeypatch):
     assert worker.model.layers[1].mlp.tally.sum() == 2 * fed  # no row of padding
 
 
+def test_a_long_step_of_a_small_model_is_graphed_if_it_is_full(saved, start, device, monkeypatch):
+    folder, reference = saved("ernie-moe")
+    monkeypatch.setattr("model_executor.api.startup._CPU_STEP_TOKENS", 2100)
+    runner = start(folder, device=device, max_num_batched_tokens=2100, max_num_seqs=32, kv_cache_tokens=8192)
+    with_graphs(runner)
+    worker, steps = runner._parts.engine.worker, []
+    run = worker.run
+    monkeypatch.setattr(worker, "run", lambda step, fill: steps.append(step) or run(step, fill))
+    for result in runner.generate([[first, *token_ids(129)] for first in range(3, 35)], PARAMS):
+        assert_matches(result, reference)
+    assert [(step.rows, step.graphed) for step in steps[:2]] == [(2100, True), (2076, False)]
+
+
 @pytest.mark.parametrize(("warmup", "tied"), [(False, True), (True, False)])
 def test_decoding_steps_draw_in_a_graph(saved, start, device, monkeypatch, warmup, tied):
     """Eleven requests that end one by one, so that some steps are padded."""
