@@ -202,7 +202,8 @@ def _prompt_kernel(
                 keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, own_pages_ptr,
                 tl.load(lengths_ptr + tl.program_id(1)), KV_HEADS * DIM, DIM, PAGE, WINDOW, K,
             )  # fmt: skip
-    wait(OVERLAP)
+    if not INVARIANT:  # Latent attention works out its own starts and lengths within the pass.
+        wait(OVERLAP)
     value_column = tl.program_id(0) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]
     if INVARIANT:
         count = tl.load(counts_ptr + 1)
@@ -211,6 +212,7 @@ def _prompt_kernel(
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # Late tiles see most keys and go first.
     sequence, start, rows, first = find_tile(tile, starts_ptr, decodes, count, GROUP, M)
     if (first >= rows * GROUP) | (sequence == count):
+        wait(OVERLAP)  # Only so does the next kernel's wait cover the earlier ones.
         return
 
     length = tl.load(lengths_ptr + sequence)
@@ -221,6 +223,7 @@ def _prompt_kernel(
     row, head, column = packed // GROUP, kv_head * GROUP + packed % GROUP, tl.arange(0, K)[None, :]
     token, position = (start + row).to(tl.int64), length - rows + tl.minimum(row, rows - 1)
     live = (row < rows)[:, None]
+    wait(OVERLAP)
     q = tl.load(q_ptr + (token * Q_STRIDE + head * DIM)[:, None] + column, live & (column < DIM), 0.0)
 
     total, top, mass = start_softmax(sinks_ptr, head, K // SPLITS)

@@ -65,8 +65,9 @@ def _suits_hopper(x: Tensor, weights: Sequence[Tensor], load: float) -> bool:
 def _attend(q: Tensor, cache: LayerCache, sequences: Sequences, scoring: Scoring) -> Tensor:
     out = q.new_empty(q.shape)
     _, heads, head_dim = q.shape
-    all_decode = sequences.decodes == sequences.lengths.shape[0]
-    tile = invariant_attention_tile(card_of(q.device), heads // cache.tensors[0].shape[1], head_dim, all_decode)
+    count, kv_heads = sequences.lengths.shape[0], cache.tensors[0].shape[1]
+    decoding_heads = count * kv_heads if sequences.decodes == count else 0
+    tile = invariant_attention_tile(card_of(q.device), heads // kv_heads, head_dim, decoding_heads)
     attend_prompts(q, cache, out, sequences, scoring, tile, invariant=True)
     return out
 

@@ -251,6 +251,8 @@ def _select_kernel(
     live, is_image, bias = token < tokens, tl.zeros((M, 1), tl.int1), tl.zeros((M, N), tl.float32)
     if text_bias_ptr is not None:
         bias += tl.load(text_bias_ptr + expert, expert < TEXT, 0.0)
+    if image_bias_ptr is not None:
+        image_bias = tl.load(image_bias_ptr + expert, expert < IMAGE, 0.0)
     if logit_bias_ptr is not None:
         logit_bias = tl.load(logit_bias_ptr + expert, expert < TEXT, 0.0)
     if expert_scale_ptr is not None:
@@ -266,7 +268,7 @@ def _select_kernel(
         is_image = tl.load(types_ptr + token, live, 0) != 0
         bias = tl.where(is_image, 0.0, bias)
         if image_bias_ptr is not None:
-            bias = tl.where(is_image, tl.load(image_bias_ptr + expert, expert < IMAGE, 0.0), bias)
+            bias = tl.where(is_image, image_bias, bias)
     experts = tl.where(is_image, IMAGE, TEXT)
     logits = tl.zeros((M, N), tl.float32)
     for split in tl.static_range(SPLITS):

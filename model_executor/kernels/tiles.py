@@ -201,7 +201,7 @@ def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bo
     elif dense and outputs < 64 * card.processors:
         rule = Tile(16, 32, 512, warps=4, stages=4) if load <= 16 and may_be_deep else Tile(64, 32, 128, 4, 4)
     elif load <= 0.25 and may_be_deep:
-        rule = Tile(16, 32, 256, warps=2, stages=4)
+        rule = Tile(16, 64, 128, warps=2, stages=4)
     elif load <= 0.25:  # Three programs fit a processor, so one token's experts all run at once.
         rule = Tile(64, 64, 64, warps=4, stages=4)
     else:
@@ -264,12 +264,16 @@ def counted_decodes_tile(card: Card, usual: Tile, sequences: int, splits: int, k
 
 
 @cache
-def invariant_attention_tile(card: Card, group: int, head_dim: int, decode: bool) -> Tile:
-    """For 16 bits. Both kinds take the same blocks of keys, which is all that decides a row's bits."""
+def invariant_attention_tile(card: Card, group: int, head_dim: int, decoding_heads: int) -> Tile:
+    """For 16 bits. All tiles take the same blocks of keys, which is all that decides a row's bits.
+
+    `decoding_heads` counts the KV heads of all sequences if each has one row, and is otherwise 0.
+    """
     usual = attention_tile(card, 2, group, head_dim, decode=False)
     if not card.warp_groups or usual.k > 128:
         return usual
-    return Tile(16 if decode else 64, 128, usual.k, warps=4, stages=5)
+    splits = max(usual.k // 32, 1) if 0 < decoding_heads <= 4 else 1
+    return Tile(16 if decoding_heads else 64, 128, usual.k, warps=4, stages=5, splits=splits)
 
 
 def _wide_head_tile(card: Card, itemsize: int, k: int, decoding_rows: int | None = None) -> Tile:

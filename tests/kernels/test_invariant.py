@@ -79,8 +79,9 @@ def test_routes_and_experts(on, real):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 70, "soft_cap": 2.0}], ids=str)
-def test_attention_in_any_chunks(on, real, options):
-    length, heads, kv_heads, head_dim = (1500, 20, 4, 128) if real else (150, 3, 1, 16)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_attention_in_any_chunks(on, real, options, head_dim):
+    length, heads, kv_heads, head_dim = (1500, 20, 4, head_dim) if real else (150, 3, 1, head_dim // 4)
     q, cache, sequences, scoring = problem(on, [(length, length)], heads, kv_heads, head_dim, **options)
     if options:
         scoring = scoring._replace(sinks=on.randn(heads))
@@ -104,6 +105,11 @@ def test_attention_in_any_chunks(on, real, options):
     ones = replace(sequences, starts=starts, lengths=rows + 1, counts=counts, decodes=count)
     decoded = attend(q[rows], cache._replace(page_starts=on.ints([0] * count)), ones, scoring)
     assert rows[(decoded != whole[rows]).flatten(1).any(1)].tolist() == []
+
+    # So has one sequence alone.
+    for row in (0, 128, length - 1):
+        one = replace(sequences, starts=on.ints([0, 1]), lengths=on.ints([row + 1]), counts=on.ints([1, 1]), decodes=1)
+        assert attend(q[row : row + 1], cache, one, scoring).equal(whole[row : row + 1])
 
 
 @pytest.mark.parametrize("count", [0, 3])
