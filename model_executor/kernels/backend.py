@@ -134,6 +134,15 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_rows(row_ptrs: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, SIZE: tl.constexpr) -> None:
+    """The same for COUNT values from column `first`, rounded up to 512 bytes, of rows that have SIZE values."""
+    LINE: tl.constexpr = 8 * 128 // row_ptrs.dtype.element_ty.primitive_bitwidth
+    for start in range(0, COUNT, 4 * LINE):
+        column = tl.minimum(first + start + tl.arange(0, 4) * LINE, SIZE - 1)
+        prefetch(row_ptrs[:, None] + column[None, :])
+
+
+@triton.jit
 def quick_log(x: tl.tensor) -> tl.tensor:
     """Two instructions, where `tl.log` takes over twenty. Near 1, the error of about 2e-7 is not relative."""
     if _INTERPRETED:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from model_executor.kernels.activation import Activation, activate, activate_halves, activation_constants
-from model_executor.kernels.backend import card_of, cdiv, constant, let_next_start, power_of_two, prefetch, tl, triton, wait
+from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, prefetch_rows, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.packed import Weight, packed_product
 from model_executor.kernels.product import launch_format, operand, rows_to_fp8, tile_product
@@ -18,7 +18,6 @@ from model_executor.kernels.tiles import NATIVE_FP8, Tile, dense_tile
 from model_executor.kernels.vector import weight_rows
 
 _SUM_BLOCK = 512
-_PREFETCHED = constant(256)  # weights of each plain row. That hides the first reads' latency; more is slower.
 
 
 def dense_product(
@@ -93,10 +92,8 @@ def _dense_kernel(
 ) -> None:  # fmt: skip
     first, split = tl.program_id(0) * (N // HALVES), tl.program_id(2)
     weight_row = weight_rows(first, OUTPUTS, HALVES, N).to(tl.int64)
-    if FORMAT is None and OVERLAP:
-        for depth in range(0, _PREFETCHED, 2 * 64):
-            line = tl.minimum(split * (INPUTS // SPLITS) + depth + tl.arange(0, 2) * 64, INPUTS - 1)
-            prefetch(source + weight_row[:, None] * INPUTS + line[None, :])
+    if FORMAT is None and OVERLAP:  # This hides the latency of the first reads. Asking for more is slower.
+        prefetch_rows(source + weight_row * INPUTS, split * (INPUTS // SPLITS), 256, INPUTS)
     wait(OVERLAP)
     let_next_start(OVERLAP)
     row = tl.program_id(1).to(tl.int64) * M + tl.arange(0, M)

@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from model_executor.kernels.backend import card_of, cdiv, let_next_start, power_of_two, prefetch, tl, triton, wait
+from model_executor.kernels.backend import (
+    card_of,
+    cdiv,
+    let_next_start,
+    power_of_two,
+    prefetch,
+    prefetch_rows,
+    tl,
+    triton,
+    wait,
+)
 from model_executor.kernels.launch import launch
 from model_executor.kernels.tiles import router_tile
 from model_executor.kernels.vector import dot_rows
@@ -89,10 +99,7 @@ def _logits_kernel(
     tile, split, gate_ptr, experts = tl.program_id(0), tl.program_id(1), text_ptr, TEXT
     if OVERLAP:  # The experts' weights have pushed the gate and the types out of L2.
         if tile == 0:
-            rows_ptr = text_ptr + tl.minimum(tl.arange(0, N), TEXT - 1)[:, None] * HIDDEN
-            for ahead in range(0, DEPTH, 2 * 32):
-                line = tl.minimum(split * DEPTH + ahead + tl.arange(0, 2) * 32, HIDDEN - 1)
-                prefetch(rows_ptr + line[None, :])
+            prefetch_rows(text_ptr + tl.minimum(tl.arange(0, N), TEXT - 1) * HIDDEN, split * DEPTH, DEPTH, HIDDEN)
             if IMAGE:
                 prefetch(types_ptr + tl.arange(0, 1))
     wait(OVERLAP)

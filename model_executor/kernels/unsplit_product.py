@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from model_executor.kernels.activation import Activation, activate_halves, activation_constants
-from model_executor.kernels.backend import cdiv, let_next_start, prefetch, tl, triton, wait
+from model_executor.kernels.backend import cdiv, let_next_start, prefetch_rows, tl, triton, wait
 from model_executor.kernels.launch import launch
 from model_executor.kernels.product import tile_product
 from model_executor.kernels.tiles import Tile
@@ -38,9 +38,7 @@ def _unsplit_kernel(
     weight_row = weight_rows(first, OUTPUTS, HALVES, N).to(tl.int64)
     if PREFETCH and OVERLAP:  # A small matrix has too few programs to keep the memory bus busy.
         if tl.num_programs(0) == 1:
-            for depth in range(0, INPUTS, 4 * 64):
-                line = tl.minimum(depth + tl.arange(0, 4) * 64, INPUTS - 1)
-                prefetch(weight_ptr + weight_row[:, None] * INPUTS + line[None, :])
+            prefetch_rows(weight_ptr + weight_row * INPUTS, 0, INPUTS, INPUTS)
     wait(OVERLAP)
     let_next_start(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)
