@@ -201,7 +201,7 @@ def invariant_tile(card: Card, load: float, outputs: int, inputs: int, dense: bo
     elif dense and outputs < 64 * card.processors:
         rule = Tile(16, 32, 512, warps=4, stages=4) if load <= 16 and may_be_deep else Tile(64, 32, 128, 4, 4)
     elif load <= 0.25 and may_be_deep:
-        rule = Tile(16, 64, 128, warps=2, stages=4)
+        rule = Tile(16, 32, 256, warps=2, stages=4)
     elif load <= 0.25:  # Three programs fit a processor, so one token's experts all run at once.
         rule = Tile(64, 64, 64, warps=4, stages=4)
     else:
