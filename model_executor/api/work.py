@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from operator import is_
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -144,4 +145,15 @@ def _one_each(count: int, params: object, resolve: Callable[[object], T]) -> lis
         return [resolve(params)] * count
     if len(params) != count:
         raise RequestError(f"There are {count} prompts but {len(params)} params. Give one, or one each.")
-    return [resolve(each) for each in params]
+    resolved: list[T] = []
+    for index, each in enumerate(params):
+        repeats = index > 0 and _same_options(each, params[index - 1])
+        resolved.append(resolved[-1] if repeats else resolve(each))
+    return resolved
+
+
+def _same_options(one: object, other: object) -> bool:
+    """Their requests then share all that is made from the options. Equal processors may differ in their state."""
+    if not (isinstance(one, SamplingParams) and isinstance(other, SamplingParams)):
+        return False
+    return all(map(is_, vars(one).values(), vars(other).values()))

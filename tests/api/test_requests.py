@@ -7,6 +7,7 @@ import signal
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -348,3 +349,20 @@ def test_close_aborts_and_frees(runner):
     assert list(stream)[-1].finish_reason == "abort"
     with pytest.raises(RequestError, match="closed"):
         runner.generate(PROMPT)
+
+
+def test_neighbours_with_equal_options_keep_their_own_processors(shared, reference):
+    @dataclass
+    class Forcing:
+        token: int = field(compare=False)
+
+        def __call__(self, _, logits):
+            return logits.index_fill(-1, torch.tensor(self.token), 1e4)
+
+    plain = [SamplingParams(temperature=0, max_new_tokens=count, ignore_eos=True) for count in (3, 3, 2)]
+    forced = [SamplingParams(max_new_tokens=2, logits_processor=Forcing(token)) for token in (7, 9)]
+    assert forced[0] == forced[1]
+    results = shared.generate([PROMPT] * 5, plain + forced)
+    theirs = reference.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=3, eos_token_id=None)
+    greedy = theirs[0, len(PROMPT) :].tolist()
+    assert [result.token_ids for result in results] == [greedy, greedy, greedy[:2], [7, 7], [9, 9]]
