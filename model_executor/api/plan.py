@@ -161,7 +161,7 @@ def _fit(worker: Worker, settings: Settings, device: str, memory: Memory) -> tup
     else:
         try:
             left = replace(memory, free=memory.free - weights)
-            for_graphs = worker.graph_shapes.extra_bytes(_full_step_bytes(worker))
+            for_graphs = worker.extra_graph_bytes(_full_step_bytes(worker))
             slabs = cache_slabs(layout, settings, worker.max_length, working + for_graphs, left)
         except ConfigError as error:
             problem = str(error)
@@ -231,7 +231,7 @@ def _declared(model: Model, method: str) -> list[int]:
 
 
 def _full_step_bytes(worker: Worker) -> int:
-    """In its widest layer."""
+    """What a step of the most rows holds in its widest layer."""
     widest = max(_declared(worker.model, "working_width"), default=0)
     return worker.max_tokens * (5 * worker.model.config.hidden_size + widest) * worker.dtype.itemsize
 

@@ -171,7 +171,7 @@ def _assemble(
         if device.type == "cuda" and causal and (settings.warmup or settings.kv_cache_tokens is None):
             warmup.largest_runs()
         memory = worker.link.least_memory(memory_of(device))
-        working = warmup.working_bytes + worker.graph_shapes.extra_bytes(warmup.full_step_bytes)
+        working = warmup.working_bytes + worker.extra_graph_bytes(warmup.full_step_bytes)
         slabs = cache_slabs(worker.layout, settings, max_length, working, memory)
         worker.allocate_cache(slabs)
         phases.end("KV cache")

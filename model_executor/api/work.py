@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from operator import is_
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -153,7 +152,8 @@ def _one_each(count: int, params: object, resolve: Callable[[object], T]) -> lis
 
 
 def _same_options(one: object, other: object) -> bool:
-    """Their requests then share all that is made from the options. Equal processors may differ in their state."""
+    """Their requests then share all that is made from the options."""
     if not (isinstance(one, SamplingParams) and isinstance(other, SamplingParams)):
         return False
-    return all(map(is_, vars(one).values(), vars(other).values()))
+    # Equal processors may differ in their state, and equal schemas in the order of their keys.
+    return one.logits_processor is other.logits_processor is None and one.json_schema is None and one == other

@@ -202,7 +202,8 @@ def _prompt_kernel(
                 keys_ptr + kv_head * DIM, values_ptr + kv_head * DIM, own_pages_ptr,
                 tl.load(lengths_ptr + tl.program_id(1)), KV_HEADS * DIM, DIM, PAGE, WINDOW, K,
             )  # fmt: skip
-    if not INVARIANT:  # Latent attention works out its own starts and lengths within the pass.
+    # Latent attention and drafters work out their own starts and lengths within a pass. `batch_invariant` refuses both.
+    if not INVARIANT:
         wait(OVERLAP)
     value_column = tl.program_id(0) % SPLITS * (K // SPLITS) + tl.arange(0, K // SPLITS)[None, :]
     if INVARIANT:

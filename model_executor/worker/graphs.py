@@ -1,4 +1,4 @@
-"""CUDA graphs of the model: for steps of one row a sequence, for short steps of any rows, and for steps of drafts."""
+"""CUDA graphs of the model: for steps of one row a sequence, for short or full steps, and for steps of drafts."""
 
 from __future__ import annotations
 
@@ -47,9 +47,10 @@ class GraphShapes:
         self.most_rows = max(self._decoding[-1], self._mixed[-1], *self._full)
         self._verifying: dict[int, list[int]] = {}
 
-    def extra_bytes(self, full_step_bytes: int) -> int:
-        """Beyond `memory.GRAPH_BYTES`. The graph of a full step keeps that step's memory to itself."""
-        return full_step_bytes if self._full else 0
+    @property
+    def has_full_step(self) -> bool:
+        """Beyond the short ones."""
+        return bool(self._full)
 
     def add_width(self, width: int, most_sequences: int) -> None:
         """For steps that verify drafts."""

@@ -60,7 +60,7 @@ class Warmup:
         self._typed = worker.model.token_type_count > 1  # whether a step can have tokens of type 1
         self.report: list[DummyRun] = []
         self.working_bytes = 0  # the most that a run needed beyond what was there before it
-        self.full_step_bytes = 0  # the same for the `forward` run alone
+        self.full_step_bytes = 0  # what the `forward` run itself needed
         self.plan: PlannedMemory | None = None
 
     def finish(self) -> None:
@@ -272,6 +272,7 @@ class Warmup:
             before = torch.cuda.memory_allocated(device)
         try:
             held = self._straddling_rows()
+            held_bytes = held.nbytes
             run()
             del held
         except (RuntimeError, MemoryError) as error:
@@ -284,7 +285,7 @@ class Warmup:
             peak = torch.cuda.max_memory_allocated(device)
             self.working_bytes = max(self.working_bytes, peak - before)
             if kind == "forward":
-                self.full_step_bytes = peak - before
+                self.full_step_bytes = peak - before - held_bytes
         else:
             peak = peak_resident_bytes()
         self._phases.end(f"warm-up: {kind}")

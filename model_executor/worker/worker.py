@@ -113,8 +113,16 @@ class Worker:
         """Graphs hold the cache's address, so they start only now."""
         with self.link.together("allocate_cache", slabs):
             self.storage = Storage(self.layout, slabs, self.device)
-        if self.device.type == "cuda" and self.model.config.causal and not self.model.uncapturable:
+        if self.device.type == "cuda" and self._capturable:
             self.use_graphs(Graphs(self.device))
+
+    @property
+    def _capturable(self) -> bool:
+        return self.model.config.causal and not self.model.uncapturable
+
+    def extra_graph_bytes(self, full_step_bytes: int) -> int:
+        """Beyond `memory.GRAPH_BYTES`. The graph of a full step keeps that step's memory to itself."""
+        return full_step_bytes if self._capturable and self.graph_shapes.has_full_step else 0
 
     def use_graphs(self, graphs: Graphs) -> None:
         self.graphs = graphs

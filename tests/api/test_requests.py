@@ -8,6 +8,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -351,7 +352,7 @@ def test_close_aborts_and_frees(runner):
         runner.generate(PROMPT)
 
 
-def test_neighbours_with_equal_options_keep_their_own_processors(shared, reference):
+def test_neighbours_with_equal_options_share_them_but_not_their_processors(shared, reference, monkeypatch):
     @dataclass
     class Forcing:
         token: int = field(compare=False)
@@ -362,7 +363,10 @@ def test_neighbours_with_equal_options_keep_their_own_processors(shared, referen
     plain = [SamplingParams(temperature=0, max_new_tokens=count, ignore_eos=True) for count in (3, 3, 2)]
     forced = [SamplingParams(max_new_tokens=2, logits_processor=Forcing(token)) for token in (7, 9)]
     assert forced[0] == forced[1]
+    resolve = Mock(wraps=shared.client.sampling)
+    monkeypatch.setattr(shared.client, "sampling", resolve)
     results = shared.generate([PROMPT] * 5, plain + forced)
+    assert resolve.call_count == 4
     theirs = reference.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=3, eos_token_id=None)
     greedy = theirs[0, len(PROMPT) :].tolist()
     assert [result.token_ids for result in results] == [greedy, greedy, greedy[:2], [7, 7], [9, 9]]

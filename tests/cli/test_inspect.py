@@ -98,6 +98,17 @@ def test_the_table(capsys):
     assert "No quantization would make it fit" in capsys.readouterr().out
 
 
+def test_the_cache_leaves_room_for_the_graph_of_a_full_step(inspect):
+    """Qwen2-0.5B's step of 16,384 rows has no graph."""
+    graphed, plain = (
+        inspect(PUBLISHED / "Qwen2-0.5B", "--gpu-size", "8GB", "--max-num-batched-tokens", rows)["memory"]
+        for rows in ("8192", "16384")
+    )
+    lost = (plain["kv_cache_tokens"] - graphed["kv_cache_tokens"]) * plain["kv_bytes_per_token"]
+    lost += plain["working_bytes"] - graphed["working_bytes"]
+    assert 150 << 20 < lost < 400 << 20  # On an H100 that step takes about 200 MiB.
+
+
 def test_an_encoder_has_no_kv_cache(inspect, tmp_path, capsys):
     save_bert(tmp_path)
     assert inspect(tmp_path)["memory"]["kv_cache_tokens"] == 0
