@@ -27,6 +27,10 @@ def short_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report the frozen objects as leaks, after the summary.
+
+
 @pytest.fixture(autouse=True)
 def leave_the_card_free():
     """Tests in other processes need the memory that torch would keep."""
