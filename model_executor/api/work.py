@@ -156,4 +156,6 @@ def _same_options(one: object, other: object) -> bool:
     if not (isinstance(one, SamplingParams) and isinstance(other, SamplingParams)):
         return False
     # Equal processors may differ in their state, and equal schemas in the order of their keys.
-    return one.logits_processor is other.logits_processor is None and one.json_schema is None and one == other
+    if any(each.logits_processor is not None or each.json_schema is not None for each in (one, other)):
+        return False
+    return one == other
